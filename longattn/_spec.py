@@ -1,0 +1,61 @@
+"""What the build side and the run side agree on. Standard library only."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+#: Raised whenever a kernel's arguments or the thread shim's entry points change.
+ABI = 1
+MAX_HEAD_SIZE = 256
+#: Positions are 32-bit inside the kernels, and sums of two must not overflow.
+MAX_LENGTH = 2**30 - 1
+
+Parameters = Mapping[str, int | str]
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    """One instruction set. A machine runs it if it has every one of `features`."""
+
+    name: str
+    machine: str  # As `platform.machine()` spells it.
+    features: tuple[str, ...]  # As /proc/cpuinfo spells them.
+    llvm_cpu: str
+    vector_bytes: int
+    registers: int
+    fma: bool
+
+
+_V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "popcnt", "sse4_2")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+#: Best first.
+CPU_TARGETS = (
+    CpuTarget("avx512", "x86_64", _V4, "x86-64-v4", vector_bytes=64, registers=32, fma=True),
+    CpuTarget("avx2", "x86_64", _V3, "x86-64-v3", vector_bytes=32, registers=16, fma=True),
+    CpuTarget("sse2", "x86_64", (), "x86-64", vector_bytes=16, registers=16, fma=False),
+    CpuTarget("neon", "aarch64", (), "generic", vector_bytes=16, registers=32, fma=True),
+)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Names one exported function, and says how to generate it.
+
+    The build calls `generator(name, target, **options, **tile)` for the CPU and
+    `generator(name, **options, **tile)` for CUDA.
+    """
+
+    name: str
+    generator: str  # "package.module:function"
+    options: Parameters = field(default_factory=dict)  # What the kernel computes: its dtype, say.
+    tile: Parameters = field(default_factory=dict)  # How: a tuning record may replace these.
+
+
+# The dropout hash, the same on every back end. All arithmetic is on uint32.
+#   mix(x):  x ^= x >> 16;  x *= MIX[0];  x ^= x >> 15;  x *= MIX[1];  x ^= x >> 16
+#   stream = (batch * query_heads + head) * STREAM
+#   row    = mix(mix(low 32 bits of the seed + stream) + query)
+#   column = mix(mix(high 32 bits of the seed + stream) + key)
+#   a weight is kept, and divided by 1 - p, if mix(row ^ column) >= floor(p * 2**32)
+DROPOUT_MIX = (0x7FEB352D, 0x846CA68B)
+DROPOUT_STREAM = 0x9E3779B9

@@ -1,0 +1,1 @@
+"""Drop-in replacements for the kernels of Longformer and Pyraformer."""

@@ -1,0 +1,1 @@
+"""The build side: the only package that imports TVM. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Descriptions of which keys each query sees."""

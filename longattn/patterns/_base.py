@@ -1,0 +1,28 @@
+"""What every pattern offers."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from longattn._backends.interface import Traversal
+
+
+class Pattern(ABC):
+    """Says which keys each query sees. Patterns are immutable and can be pickled."""
+
+    @abstractmethod
+    def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> torch.Tensor:
+        """Return a bool mask in which True is visible.
+
+        Its shape is (queries, keys), or (heads, queries, keys) if heads differ. `q_offset` is
+        the key position of query 0, `keys - queries` by default.
+        """
+
+    @abstractmethod
+    def _traversal(
+        self, heads: int, queries: int, keys: int, q_offset: int, device: torch.device
+    ) -> Traversal:
+        """Check that the pattern fits these sizes, and return it as data on `device`.
+
+        This runs on every call, and torch.compile traces it with symbolic sizes.
+        """
