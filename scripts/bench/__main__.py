@@ -1,0 +1,63 @@
+"""Run the benchmarks: `python scripts/bench [SUITE...]`. docs/performance.md gives the method."""
+
+import argparse
+import sys
+
+from harness import catalogue, report, store
+from harness.process import KEEP_FREED_PAGES, ChildError, in_child
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python scripts/bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help="default: every CPU suite")
+    parser.add_argument("--list", action="store_true", help="name the suites and exit")
+    parser.add_argument("--quick", action="store_true", help="small sizes; nothing is stored")
+    parser.add_argument("--stored", action="store_true", help="print stored results, run nothing")
+    parser.add_argument("--publish", action="store_true", help="then rewrite the figures in docs/")
+    options = parser.parse_args()
+    known = catalogue.suites()
+    if unknown := [name for name in options.suites if name not in known]:
+        parser.error(f"no suite is called {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    if options.quick and options.publish:
+        parser.error("--quick uses other sizes than the published ones. Drop it or --publish.")
+    return options
+
+
+def run_suites(names: list[str], quick: bool) -> list[str]:
+    """Run each suite in a process of its own, and return the names of those that failed."""
+    failed = []
+    for name in names:
+        print(f"\n== {name}", flush=True)
+        try:
+            record = in_child(catalogue.run_suite, name, quick, environment=KEEP_FREED_PAGES)
+        except ChildError as error:
+            print(error, file=sys.stderr, flush=True)
+            failed.append(name)
+            continue
+        print(f"({record.seconds:.0f} s on {record.hardware})", flush=True)
+        if not quick:
+            store.save(store.LATEST, store.load(store.LATEST) | {name: record})
+    return failed
+
+
+def main() -> None:
+    options = parse_arguments()
+    suites = catalogue.suites()
+    if options.list:
+        for name, suite in suites.items():
+            print(f"{name:16}{suite.device:6}{suite.summary}")
+        return
+    if not options.stored:
+        names = options.suites or [name for name, suite in suites.items() if suite.device == "cpu"]
+        if failed := run_suites(names, options.quick):
+            sys.exit(f"\nThese suites failed, so nothing was published: {', '.join(failed)}.")
+    stored = store.load(store.PUBLISHED) | store.load(store.LATEST)
+    records = {name: stored[name] for name in suites if name in stored}
+    if options.stored:
+        print(report.table({n: r for n, r in records.items() if n in (options.suites or suites)}))
+    if options.publish:
+        report.publish(records)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One file per suite. `harness` says what a suite looks like."""
