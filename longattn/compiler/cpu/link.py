@@ -1,0 +1,34 @@
+"""Links CPU kernels and the thread shim into one library."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from longattn.compiler import zig
+
+SHIM = Path(__file__).parents[2] / "runtime" / "shim.c"
+SHIM_EXPORT = "longattn_bind_threads"
+
+_FLAGS = (
+    *("-O2", "-g0", "-fPIC", "-shared", "-s"),
+    "-Wl,--version-script=exports.map",
+    "-Wl,--gc-sections",
+    "-Wl,-z,noexecstack",
+    "-Wl,-z,now",  # A missing symbol then fails the load, and does not abort a later call.
+)
+
+
+def link(objects: Mapping[str, bytes], machine: str, cache_folder: Path) -> bytes:
+    """Return a library that exports each object's kernel, by name, and nothing else of TVM's."""
+    names = sorted(objects)
+    exports = "; ".join([SHIM_EXPORT, *(f"__tvm_ffi_{name}" for name in names)])
+    with tempfile.TemporaryDirectory(prefix="longattn-") as scratch:
+        folder = Path(scratch)
+        for name in names:
+            (folder / f"{name}.o").write_bytes(objects[name])
+        (folder / "exports.map").write_text(f"{{ global: {exports}; local: *; }};\n")
+        shutil.copyfile(SHIM, folder / SHIM.name)
+        inputs = [SHIM.name, *(f"{name}.o" for name in names)]
+        zig.cc([*_FLAGS, *inputs, "-o", "kernels.so"], machine, folder, cache_folder)
+        return (folder / "kernels.so").read_bytes()

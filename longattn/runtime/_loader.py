@@ -1,0 +1,134 @@
+"""From a folder of libraries to callable kernels. Nothing is opened before it is verified."""
+
+import ctypes
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longattn import __version__
+from longattn._spec import ABI, CUDA, MANIFEST_FILE, Library, Manifest
+from longattn.runtime import _targets
+from longattn.runtime._errors import REINSTALL, LoadError
+from longattn.runtime._ffi import import_ffi
+
+FOLDER_VARIABLE = "LONGATTN_KERNELS"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An open library."""
+
+    library: Library
+    module: Any
+
+    def function(self, name: str) -> Callable[..., Any]:
+        if name not in self.library.kernels:
+            raise LoadError(
+                f"{self.library.file} was built without the kernel {name!r}. {REINSTALL}"
+            )
+        return self.module[name]
+
+
+def kernel_folder() -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or Path(__file__).parents[1] / "_kernels").resolve()
+
+
+@functools.cache
+def load(folder: Path, device: torch.device | None = None) -> Loaded:
+    """Open the library in `folder` that serves a device."""
+    manifest = read_manifest(folder)
+    if device is None or device.type == "cpu":
+        return _open(folder, _cpu_library(manifest))
+    if device.type == "cuda":
+        return _open(folder, _cuda_library(manifest, device))
+    raise LoadError(f"longattn has kernels for CPU and CUDA devices, got {device}.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        manifest = Manifest.from_json(path.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}. {REINSTALL}") from error
+    except ValueError as error:
+        raise LoadError(f"{path} is not a usable manifest: {error}. {REINSTALL}") from error
+    if (manifest.version, manifest.abi) != (__version__, ABI):
+        raise LoadError(
+            f"{path} was built by longattn {manifest.version} with ABI {manifest.abi}, "
+            f"and this is longattn {__version__} with ABI {ABI}. {REINSTALL}"
+        )
+    return manifest
+
+
+def choose_cpu_target(manifest: Manifest) -> _targets.Choice:
+    machine = _targets.this_machine(torch.backends.cpu.get_cpu_capability())
+    built = [library.target for library in manifest.libraries]
+    return _targets.choose(machine, built, os.environ.get(_targets.TARGET_VARIABLE))
+
+
+def find_library(manifest: Manifest, target: str | None) -> Library | None:
+    return next((library for library in manifest.libraries if library.target == target), None)
+
+
+def _cpu_library(manifest: Manifest) -> Library:
+    choice = choose_cpu_target(manifest)
+    if library := find_library(manifest, choice.target):
+        return library
+    reasons = "".join(f"\n  {target}: {why}" for target, why in choice.rejected.items())
+    raise LoadError(
+        f"None of longattn's CPU kernels can run here:{reasons}\nUse a build for this machine "
+        f"(Linux on x86-64 or aarch64), and leave {_targets.TARGET_VARIABLE} unset."
+    )
+
+
+def _cuda_library(manifest: Manifest, device: torch.device) -> Library:
+    library = find_library(manifest, CUDA)
+    if library is None:
+        raise LoadError("This build of longattn has CPU kernels only.")
+    return library
+
+
+def _open(folder: Path, library: Library) -> Loaded:
+    path = folder / library.file
+    _verify(path, library)
+    ffi = import_ffi()
+    try:
+        module = ffi.load_module(str(path))
+    except (OSError, RuntimeError) as error:
+        raise LoadError(
+            f"Cannot load {path}, which needs Linux with glibc 2.28 or newer: {error}"
+        ) from error
+    if library.target != CUDA:
+        _bind_threads(path)
+    return Loaded(library, module)
+
+
+def _verify(path: Path, library: Library) -> None:
+    try:
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError as error:
+        raise LoadError(f"Cannot read {path}: {error.strerror}. {REINSTALL}") from error
+    if digest != library.sha256:
+        raise LoadError(
+            f"{path} is damaged or altered: its SHA-256 is {digest}, "
+            f"and the manifest expects {library.sha256}. {REINSTALL}"
+        )
+
+
+def _bind_threads(path: Path) -> None:
+    """Hand torch's thread pool to the library's shim."""
+    # A lookup in torch's extension module also searches its dependency, libtorch_cpu.
+    libtorch = ctypes.CDLL(torch._C.__file__)
+    try:
+        pool = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+    except AttributeError as error:
+        raise LoadError(
+            f"longattn needs torch 2.10 or newer, got {torch.__version__}. Upgrade torch."
+        ) from error
+    ctypes.CDLL(str(path)).longattn_bind_threads(*pool)
