@@ -1,0 +1,105 @@
+"""What the patterns that are driven by an index share: its devices and its stored form."""
+
+from abc import abstractmethod
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from longattn._backends.interface import Adjacency
+from longattn.patterns import _adjacency, _indices
+from longattn.patterns._base import Pattern
+
+#: The version of the pickled state.
+_FORMAT = 1
+
+_Self = TypeVar("_Self", bound="IndexedPattern")
+
+
+class IndexedPattern(Pattern):
+    """A pattern that owns a checked index and its transpose, and one copy per device in use."""
+
+    _index: Adjacency
+    _copies: dict[str, Adjacency]
+
+    def to(self: _Self, device: torch.device | str | int) -> _Self:
+        """Copy the index to a device now, and return this pattern.
+
+        An eager call does this by itself, once. Do it beforehand if the first call on that device
+        is compiled, exported or captured in a CUDA graph.
+        """
+        self._index_on(torch.empty(0, device=device).device)
+        return self
+
+    def _set_index(
+        self, rows: Tensor, columns: Tensor, row_count: int, column_count: int, layers: int = 1
+    ) -> None:
+        """Derive the index from checked pairs, as `_adjacency.adjacency` takes them."""
+        entries = max(len(rows), layers * row_count, layers * column_count)
+        if entries > _indices.MAX_ENTRIES:
+            raise ValueError(
+                f"A pattern holds at most {_indices.MAX_ENTRIES} entries, got {entries}. "
+                "Use larger blocks, or split the sequence."
+            )
+        # Autograd refuses to save tensors that were made in inference mode.
+        with torch.inference_mode(False):
+            self._index = _adjacency.adjacency(rows, columns, row_count, column_count, layers)
+        self._copies = {}
+
+    def _index_on(self, device: torch.device) -> Adjacency:
+        if device == self._index.pointers.device:
+            return self._index
+        name = f"{device.type}:{device.index}"
+        if name in self._copies:
+            return self._copies[name]
+        if torch.compiler.is_compiling():
+            return Adjacency(*(part.to(device) for part in self._index))
+        with torch.inference_mode(False):
+            copy = Adjacency(*(part.to(device) for part in self._index))
+        if type(copy.pointers) is Tensor:  # A tracer's stand-ins must not outlive the trace.
+            self._copies[name] = copy
+        return copy
+
+    def _pairs(self) -> tuple[Tensor, Tensor]:
+        """Return the row and the column of each entry, as int64 on the CPU."""
+        rows = _adjacency.expand(self._index.pointers.cpu())
+        return rows.long(), self._index.indices.cpu().long()
+
+    @abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Return the plain values that define this pattern together with its rows."""
+
+    @abstractmethod
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Check a stored state as if a user had passed it, and initialise from it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "pointers": self._index.pointers.to("cpu", copy=True),
+            "indices": self._index.indices.to("cpu", copy=True),
+            **self._settings(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        name = type(self).__name__
+        found = state.get("format") if isinstance(state, dict) else None
+        if found != _FORMAT:
+            raise ValueError(
+                f"This longattn reads a stored {name} of format {_FORMAT}, got format {found!r}. "
+                "Upgrade longattn, or build the pattern again."
+            )
+        try:
+            self._restore(state)
+        except KeyError as error:
+            raise ValueError(f"The stored {name} lacks {error}. Build the pattern again.") from None
+
+    def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
+        return self  # Immutable, so cloned layers share one index.
+
+
+def storable(pattern: type[_Self]) -> type[_Self]:
+    """Store a class under its public name, and let `torch.load(weights_only=True)` build it."""
+    pattern.__module__ = "longattn"
+    torch.serialization.add_safe_globals([pattern])
+    return pattern

@@ -1,0 +1,160 @@
+"""Checks of the sizes, indices and masks that users describe patterns with."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longattn._spec import MAX_LENGTH
+
+#: Compressed rows count their entries in 32 bits.
+MAX_ENTRIES = 2**31 - 1
+
+
+class Entry(NamedTuple):
+    """One element of a user's tensor, kept so that an error can point at it."""
+
+    place: str  # As in "index[3, 2]".
+    value: int
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    """Return a whole number between `least` and MAX_LENGTH."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, got {value!r}. Pass an int.")
+    number = operator.index(value)
+    if not least <= number <= MAX_LENGTH:
+        raise ValueError(f"{name} must be between {least} and {MAX_LENGTH}, got {number}.")
+    return number
+
+
+def as_tensor(name: str, data: Any) -> Tensor:
+    """Return a tensor, an array or nested lists as a tensor that holds values."""
+    if not isinstance(data, Tensor):
+        try:
+            data = torch.tensor(_plain(data), device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"{name} must be a tensor, an array, or lists of equal length, got "
+                f"{type(data).__name__} ({error}). Convert it with torch.tensor."
+            ) from None
+        return data if data.numel() else data.long()
+    if data.is_meta:
+        raise ValueError(
+            f"{name} must hold values, got a tensor on the meta device. Make it with device='cpu'."
+        )
+    return data.detach()
+
+
+def _plain(data: Any) -> Any:
+    """Undo the reversed strides and foreign byte order of a NumPy array, which torch refuses."""
+    if hasattr(getattr(data, "dtype", None), "newbyteorder"):
+        return data.astype(data.dtype.newbyteorder("="), order="C")
+    return data
+
+
+def integers(name: str, data: Any) -> Tensor:
+    """Return indices as a dense int64 tensor, which may be the caller's own."""
+    tensor = as_tensor(name, data)
+    if tensor.dtype == torch.bool or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor of integers, got {tensor.dtype} in {tensor.layout}. "
+            "For a mask or an adjacency matrix, use Graph.from_dense."
+        )
+    if tensor.is_floating_point() or tensor.is_complex():
+        raise TypeError(
+            f"{name} must hold integers, got {tensor.dtype}{_example_of_float(name, tensor)}. "
+            "Build it with an integer dtype, or convert it with .long()."
+        )
+    if tensor.dtype == torch.uint64:  # Values from 2**63 up would turn negative, and so empty.
+        return tensor.long().where(tensor.long() >= 0, 2**63 - 1)
+    return tensor.long()
+
+
+def _example_of_float(name: str, tensor: Tensor) -> str:
+    if tensor.numel() == 0:
+        return ""
+    at = int((tensor.real != tensor.real.round()).flatten().byte().argmax())
+    return f" ({_place(name, tensor, at)} is {tensor.flatten()[at].item()})"
+
+
+def table(name: str, data: Any) -> Tensor:
+    """Return an index table as int64 (queries, slots). A leading axis of size 1 is dropped."""
+    tensor = integers(name, data)
+    if tensor.dim() == 3 and len(tensor) == 1:
+        tensor = tensor[0]
+    if tensor.dim() != 2:
+        raise ValueError(
+            f"{name} must have shape (queries, slots), got {tuple(tensor.shape)}. "
+            "One table serves every batch item and head, so pass a single one."
+        )
+    return tensor
+
+
+def largest(name: str, tensor: Tensor) -> Entry:
+    """Return the first of the largest elements, or a value of -1 if there is none."""
+    if tensor.numel() == 0:
+        return Entry(name, -1)
+    at = int(tensor.argmax())
+    return Entry(_place(name, tensor, at), max(int(tensor.flatten()[at]), -1))
+
+
+def check_below(entry: Entry, count: int, what: str = "keys") -> None:
+    """Refuse an index that is past the end."""
+    if entry.value >= count:
+        raise ValueError(
+            f"Indices must be below the number of {what}, {count}, but {entry.place} is "
+            f"{entry.value}. Indices count from 0; build them for the length that they are used on."
+        )
+
+
+def refuse_any(name: str, tensor: Tensor, wrong: Tensor, rule: str, remedy: str) -> None:
+    """Refuse the first element of `tensor` where `wrong` is set."""
+    if wrong.any():
+        at = int(wrong.flatten().byte().argmax())
+        value = tensor.flatten()[at].item()
+        raise ValueError(f"{name} must {rule}, but {_place(name, tensor, at)} is {value}. {remedy}")
+
+
+def visible(name: str, mask: Tensor) -> Tensor:
+    """Return the coordinates, (dimensions, count), of what is set in a dense or sparse mask."""
+    remedy = "Pass a bool tensor in which True is visible; for an additive mask, `mask == 0`."
+    if mask.layout != torch.strided:
+        sparse = mask.to_sparse_coo().coalesce()
+        if sparse.dense_dim() == 0:
+            return sparse.indices()[:, sparse.values() != 0]
+        mask = sparse.to_dense()
+    if mask.dtype != torch.bool:
+        refuse_any(name, mask, (mask != 0) & (mask != 1), "hold only 0 and 1", remedy)
+    return (mask != 0 if mask.dtype != torch.bool else mask).nonzero().T
+
+
+def check_compressed(pointers: Any, indices: Any, column_count: int) -> tuple[Tensor, Tensor]:
+    """Return compressed rows as int64, if every row lies inside `indices` and the columns."""
+    pointers, indices = integers("pointers", pointers), integers("indices", indices)
+    if pointers.dim() != 1 or indices.dim() != 1 or len(pointers) == 0:
+        raise ValueError(
+            "pointers must have shape (rows + 1,) and indices (entries,), got "
+            f"{tuple(pointers.shape)} and {tuple(indices.shape)}."
+        )
+    remedy = "Row r lists indices[pointers[r]:pointers[r + 1]]."
+    decreasing = pointers < torch.cat([pointers[:1], pointers[:-1]])
+    refuse_any("pointers", pointers, decreasing, "not decrease", remedy)
+    first, last = int(pointers[0]), int(pointers[-1])
+    if (first, last) != (0, len(indices)):
+        raise ValueError(
+            f"pointers must run from 0 to the number of indices, {len(indices)}, got {first} to "
+            f"{last}. {remedy}"
+        )
+    refuse_any("indices", indices, indices < 0, "not be negative", remedy)
+    check_below(largest("indices", indices), column_count, "columns")
+    return pointers, indices
+
+
+def _place(name: str, tensor: Tensor, at: int) -> str:
+    coordinates = []
+    for size in reversed(tensor.shape):
+        at, coordinate = divmod(at, size)
+        coordinates.append(coordinate)
+    return f"{name}{coordinates[::-1]}"
