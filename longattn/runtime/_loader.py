@@ -18,6 +18,7 @@ from longattn.runtime._errors import REINSTALL, LoadError
 from longattn.runtime._ffi import import_ffi
 
 FOLDER_VARIABLE = "LONGATTN_KERNELS"
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,21 @@ def _bind_threads(path: Path) -> None:
     # A lookup in torch's extension module also searches its dependency, libtorch_cpu.
     libtorch = ctypes.CDLL(torch._C.__file__)
     try:
-        pool = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
+        parallel_for, get_num_threads = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
     except AttributeError as error:
         raise LoadError(
             f"longattn needs torch 2.10 or newer, got {torch.__version__}. Upgrade torch."
         ) from error
-    ctypes.CDLL(str(path)).longattn_bind_threads(*pool)
+    # After a fork, torch's pool may wait for threads that only the parent has. The shim sees
+    # later forks by itself.
+    pool = None if _was_forked() else parallel_for
+    ctypes.CDLL(str(path)).longattn_bind_threads(pool, get_num_threads)
+
+
+def _was_forked() -> bool:
+    """Say whether this process is a copy of another, even if that one never imported us."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)

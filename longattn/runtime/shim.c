@@ -81,9 +81,18 @@ static int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                                void (*work)(int64_t, int64_t, void *), void *context);
 static int32_t (*get_num_threads)(uint32_t *count);
 
+/* Without `torch_parallel_for`, each loop starts threads of its own. */
 void longattn_bind_threads(void *torch_parallel_for, void *torch_get_num_threads) {
   parallel_for = torch_parallel_for;
   get_num_threads = torch_get_num_threads;
+}
+
+/* A fork copies OpenMP's record of its threads but not the threads, so the child's next loop on
+ * torch's pool would wait for ever. */
+static void forget_pool(void) { parallel_for = NULL; }
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+  pthread_atfork(NULL, NULL, forget_pool);
 }
 
 /* Each thread pulls slices until none is left, so neither a slow core nor uneven work holds up
@@ -96,6 +105,22 @@ static void pull_slices(int64_t begin, int64_t end, void *context) {
       __atomic_store_n(&loop->failed, 1, __ATOMIC_RELAXED);
 }
 
+static void *pull_on_new_thread(void *loop) {
+  pull_slices(0, 0, loop);
+  return NULL;
+}
+
+/* If a thread cannot be started, the others take its slices. */
+static int run_on_new_threads(Loop *loop, uint32_t threads) {
+  pthread_t others[threads];
+  uint32_t started = 0;
+  while (started < threads - 1 && !pthread_create(&others[started], NULL, pull_on_new_thread, loop))
+    started++;
+  pull_slices(0, 0, loop);
+  while (started) pthread_join(others[--started], NULL);
+  return 0;
+}
+
 static int launch(Body body, void *closure, int requested_slices) {
   uint32_t threads = 1;
   if (get_num_threads) get_num_threads(&threads);
@@ -103,7 +128,9 @@ static int launch(Body body, void *closure, int requested_slices) {
 
   /* Enough slices to even out the load, and few enough that handing them out costs nothing. */
   Loop loop = {body, closure, {NULL, 48 + 8 * threads}};
-  if (!parallel_for(0, threads, 1, pull_slices, &loop) && !loop.failed) return 0;
+  int status = parallel_for ? parallel_for(0, threads, 1, pull_slices, &loop)
+                            : run_on_new_threads(&loop, threads);
+  if (!status && !loop.failed) return 0;
   /* A slice's own error stays on the thread that ran it. */
   raise_error("RuntimeError", "a longattn kernel failed on a worker thread: out of memory?");
   return -1;
