@@ -1,39 +1,39 @@
-"""`python -m longattn.compiler`: build the kernels in this environment."""
+"""`python -m longattn.compiler`: build in this environment, which must hold the pinned tools."""
 
 import argparse
-import platform
-import sys
-from dataclasses import replace
 from pathlib import Path
 
-from longattn._spec import CPU_TARGETS
-from longattn.compiler import build, sources
-from longattn.compiler.errors import BuildError
-from longattn.compiler.targets import Cpu
+from longattn.compiler import build, options, wheel
+from longattn.compiler.cache import Cache, sha256
+from longattn.compiler.errors import exit_on_failure
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m longattn.compiler")
     commands = parser.add_subparsers(dest="command", required=True)
-    kernels = commands.add_parser("kernels", help="write libraries and their manifest to a folder")
-    kernels.add_argument("--output", type=Path, default=sources.PACKAGE / "_kernels")
-    kernels.add_argument("--target", action="append", default=[])
-    kernels.add_argument("--only", action="append", default=[], metavar="GLOB")
-    kernels.add_argument("--jobs", type=int)
+    for name, summary, output in (
+        ("kernels", "write the libraries and their manifest", wheel.ROOT / wheel.KERNELS),
+        ("wheel", "write a wheel", Path("dist")),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument(
+            "--output", type=Path, default=output, metavar="DIR", help="default: %(default)s"
+        )
+        options.add_arguments(command)
     return parser
 
 
 def main() -> None:
-    options = _parser().parse_args()
-    names = options.target or [t.name for t in CPU_TARGETS if t.machine == platform.machine()]
-    settings = build.Settings()
-    if options.jobs:
-        settings = replace(settings, processes=options.jobs)
-    try:
-        jobs = build.plan([Cpu.named(name) for name in dict.fromkeys(names)], options.only)
-        build.write_folder(build.build(jobs, settings), options.output)
-    except BuildError as error:
-        sys.exit(f"error: {error}")
+    chosen = _parser().parse_args()
+    with exit_on_failure():
+        files = options.build_kernels(chosen, Cache.default())
+        if chosen.command == "kernels":
+            build.write_folder(files, chosen.output)
+            print(f"wrote {', '.join(files)} to {chosen.output}")
+        else:
+            path = wheel.write_wheel(files, chosen.output)
+            data = path.read_bytes()
+            print(f"wrote {path}: {len(data) / 1e6:.1f} MB, SHA-256 {sha256(data)}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """The build's one exception, and running a tool so that its failure becomes one."""
 
+import contextlib
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 _SHOWN_LINES = 30
@@ -9,6 +11,19 @@ _SHOWN_LINES = 30
 
 class BuildError(Exception):
     """A build cannot go on. The message says why, and what to do next."""
+
+
+@contextlib.contextmanager
+def exit_on_failure() -> Iterator[None]:
+    """End the process with a short message, not a traceback, if a build cannot go on."""
+    try:
+        yield
+    except BuildError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}. Check the disk's free space and permissions, and build again.")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The next build goes on from here.")
 
 
 def run_tool(

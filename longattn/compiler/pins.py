@@ -20,7 +20,8 @@ NVCC = {
     "nvidia-cuda-runtime": "13.0.96",
     "nvidia-nvvm": "13.0.88",
 }
-#: These only read device code, for the audit.
+#: The rest only read libraries, for the audit.
+ELF_READER = {"pyelftools": "0.33"}
 DISASSEMBLERS = {"nvidia-cuda-cuobjdump": "13.2.51", "nvidia-cuda-nvdisasm": "13.2.51"}
 
 

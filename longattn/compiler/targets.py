@@ -65,7 +65,7 @@ class Cpu:
         return self.spec.machine
 
     def toolchain(self) -> Mapping[str, str]:
-        pins.check(pins.TVM | pins.HOST)
+        pins.check(pins.TVM | pins.HOST | pins.ELF_READER)
         return pins.TVM | pins.HOST
 
     def catalogue(self) -> list[Kernel]:

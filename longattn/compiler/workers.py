@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -62,6 +63,7 @@ def compile_all(
 
 
 def _prepare_worker() -> None:
+    signal.signal(signal.SIGINT, lambda *_: os._exit(1))  # The parent reports an interrupt.
     # tvm_ffi imports torch if it can. Hiding it saves seconds, and makes every machine alike.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # With a driver or the stub in reach, TVM would also run NVRTC and discard the result.

@@ -98,9 +98,10 @@ def _cuda_library(manifest: Manifest, device: torch.device) -> Library:
 def _open(folder: Path, library: Library) -> Loaded:
     path = folder / library.file
     _verify(path, library)
-    ffi = import_ffi()
     try:
-        module = ffi.load_module(str(path))
+        module = import_ffi().load_module(str(path))
+    except ImportError as error:
+        raise LoadError(f"Cannot import apache-tvm-ffi: {error}. Install it with pip.") from error
     except (OSError, RuntimeError) as error:
         raise LoadError(
             f"Cannot load {path}, which needs Linux with glibc 2.28 or newer: {error}"

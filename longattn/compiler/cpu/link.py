@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from longattn.compiler import zig
+from longattn.compiler import audit, zig
 
 SHIM = Path(__file__).parents[2] / "runtime" / "shim.c"
 SHIM_EXPORT = "longattn_bind_threads"
@@ -22,13 +22,15 @@ _FLAGS = (
 def link(objects: Mapping[str, bytes], machine: str, cache_folder: Path) -> bytes:
     """Return a library that exports each object's kernel, by name, and nothing else of TVM's."""
     names = sorted(objects)
-    exports = "; ".join([SHIM_EXPORT, *(f"__tvm_ffi_{name}" for name in names)])
+    exports = [SHIM_EXPORT, *map(audit.symbol_of, names)]
     with tempfile.TemporaryDirectory(prefix="longattn-") as scratch:
         folder = Path(scratch)
         for name in names:
             (folder / f"{name}.o").write_bytes(objects[name])
-        (folder / "exports.map").write_text(f"{{ global: {exports}; local: *; }};\n")
+        (folder / "exports.map").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};\n")
         shutil.copyfile(SHIM, folder / SHIM.name)
         inputs = [SHIM.name, *(f"{name}.o" for name in names)]
         zig.cc([*_FLAGS, *inputs, "-o", "kernels.so"], machine, folder, cache_folder)
-        return (folder / "kernels.so").read_bytes()
+        library = (folder / "kernels.so").read_bytes()
+    audit.check_library("CPU", library, machine, exports)
+    return library

@@ -1,0 +1,27 @@
+"""`python -m longattn COMMAND`."""
+
+import argparse
+import importlib
+import sys
+
+#: Each command's module has `add_arguments(parser)` and `run(arguments) -> exit status`.
+_COMMANDS = {
+    "doctor": ("longattn._doctor", "show versions and kernels, and run a self-test"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m longattn")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if name in sys.argv[1:2]:  # Import no more than is needed: torch takes seconds.
+            command = importlib.import_module(module)
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args()
+    sys.exit(arguments.run(arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The flags that choose what to build, shared by the command line and the build back end."""
+
+import argparse
+import platform
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from longattn._spec import CPU_TARGETS, CUDA
+from longattn.compiler import build
+from longattn.compiler.cache import Cache
+from longattn.compiler.errors import BuildError
+from longattn.compiler.targets import Cpu, Target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        action="append",
+        default=[],
+        choices=[*(target.name for target in CPU_TARGETS), CUDA],
+        help="build for this target (repeatable); default: every CPU target of this processor",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="build only the kernels whose names match (repeatable)",
+    )
+    parser.add_argument("--cuda", action="store_true", help="add CUDA to the targets")
+    parser.add_argument(
+        "--cuda-arch",
+        action="append",
+        default=[],
+        metavar="ARCH",
+        help="add machine code for a GPU architecture, such as sm_120 (repeatable)",
+    )
+    parser.add_argument(
+        "--cuda-home", type=Path, metavar="DIR", help="use this CUDA toolkit, not the pinned one"
+    )
+    parser.add_argument(
+        "--jobs", type=_positive, metavar="N", help="compile N kernels at once; default: all cores"
+    )
+    parser.add_argument(
+        "--shuffle",
+        type=int,
+        metavar="SEED",
+        help="compile in random order: the bytes are the same",
+    )
+
+
+def wants_cuda(options: argparse.Namespace) -> bool:
+    return bool(options.cuda or options.cuda_arch or options.cuda_home or CUDA in options.target)
+
+
+def build_kernels(options: argparse.Namespace, cache: Cache) -> dict[str, bytes]:
+    """Return the libraries and the manifest that the flags ask for, by file name."""
+    jobs = build.plan(_targets(options), options.only)
+    if options.shuffle is not None:
+        random.Random(options.shuffle).shuffle(jobs)
+    settings = build.Settings(cache)
+    return build.build(jobs, replace(settings, processes=options.jobs or settings.processes))
+
+
+def _targets(options: argparse.Namespace) -> list[Target]:
+    names = options.target or [t.name for t in CPU_TARGETS if t.machine == platform.machine()]
+    if not names:
+        raise BuildError(
+            f"longattn has kernels for x86-64 and aarch64, and this is {platform.machine()}."
+        )
+    targets: list[Target] = [Cpu.named(name) for name in dict.fromkeys(names) if name != CUDA]
+    if wants_cuda(options):
+        from longattn.compiler.cuda.target import Cuda
+
+        targets.insert(0, Cuda.find(options.cuda_home, options.cuda_arch))  # The slowest first.
+    return targets
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, got {text!r}")
+    return int(text)
