@@ -50,6 +50,8 @@ class Kernel:
     generator: str  # "package.module:function"
     options: Parameters = field(default_factory=dict)  # What the kernel computes: its dtype, say.
     tile: Parameters = field(default_factory=dict)  # How: a tuning record may replace these.
+    # The values that the tuner may try, and a record may hold, for each parameter of the tile.
+    space: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
 
 
 #: The target of the library that holds the CUDA kernels. The others are in `CPU_TARGETS`.
@@ -94,6 +96,34 @@ class Manifest:
                 raise ValueError(f"its format is {found!r}, and only {MANIFEST_FORMAT} is known")
             libraries = [Library(**entry) for entry in fields.pop("libraries")]
             return cls(libraries=libraries, abi=fields.pop("abi"), **fields)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"a field is missing or unknown: {error}") from error
+
+
+#: Raised whenever a field of a tuning record is removed or changes its meaning.
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class TuningRecord:
+    """The tiles that a search chose for some kernels of one target."""
+
+    target: str
+    tiles: Mapping[str, Parameters]  # By kernel name.
+    measured: Mapping[str, object] = field(default_factory=dict)  # For people. No build reads it.
+
+    def to_json(self) -> str:
+        return json.dumps({"format": RECORD_FORMAT, **asdict(self)}, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, data: str | bytes) -> "TuningRecord":
+        """Parse a record, or raise a ValueError that says what is wrong with it."""
+        try:
+            fields = dict(json.loads(data))
+            if (found := fields.pop("format")) != RECORD_FORMAT:
+                raise ValueError(f"its format is {found!r}, and only {RECORD_FORMAT} is known")
+            tiles = {name: dict(tile) for name, tile in dict(fields.pop("tiles")).items()}
+            return cls(tiles=tiles, **fields)
         except (KeyError, TypeError) as error:
             raise ValueError(f"a field is missing or unknown: {error}") from error
 
