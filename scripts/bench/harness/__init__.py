@@ -11,8 +11,8 @@ it out of the default run, and `run(quick)` yields its results:
 With `quick`, a suite uses sizes that take a few seconds: it shows that the suite works.
 """
 
-from harness.figures import OURS, Curves, Figure, amount, cost, memory_share, speedup
-from harness.memory import MIB, peak_memory
+from harness.figures import OURS, Curves, Figure, amount, cost, duration, memory_share, speedup
+from harness.memory import MIB, peak_memories, peak_memory
 from harness.timing import Call, check_agreement, fastest, race, time_calls, with_gradients
 
 __all__ = [
@@ -24,8 +24,10 @@ __all__ = [
     "amount",
     "check_agreement",
     "cost",
+    "duration",
     "fastest",
     "memory_share",
+    "peak_memories",
     "peak_memory",
     "race",
     "speedup",

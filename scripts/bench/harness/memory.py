@@ -19,11 +19,17 @@ def peak_memory(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> i
     What it keeps is not counted. What the call returns is, and so is any code that the call is
     the first to load: `prepare` can make a small call to leave that out.
     """
-    return in_child(_prepare_and_measure, prepare, arguments, environment=RETURN_FREED_PAGES)
+    return peak_memories(prepare, [arguments])[0]
 
 
-def peak_growth(call: Callable[[], Any]) -> int:
-    """Measure one call in this process, which must have started with RETURN_FREED_PAGES."""
+def peak_memories(
+    prepare: Callable[..., Callable[[], Any]], cases: list[tuple[Any, ...]]
+) -> list[int]:
+    """Like `peak_memory` for each case's arguments in turn, all in one fresh process."""
+    return in_child(_prepare_and_measure, prepare, cases, environment=RETURN_FREED_PAGES)
+
+
+def _peak_growth(call: Callable[[], Any]) -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the current size.
@@ -34,8 +40,8 @@ def peak_growth(call: Callable[[], Any]) -> int:
     return peak - before
 
 
-def _prepare_and_measure(prepare: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
-    return peak_growth(prepare(*arguments))
+def _prepare_and_measure(prepare: Callable[..., Any], cases: list[tuple[Any, ...]]) -> list[int]:
+    return [_peak_growth(prepare(*arguments)) for arguments in cases]
 
 
 def _status_bytes(field: str) -> int:
