@@ -13,7 +13,7 @@ import torch
 
 from longattn import __version__
 from longattn._spec import ABI, CUDA, MANIFEST_FILE, Library, Manifest
-from longattn.runtime import _targets
+from longattn.runtime import _cuda, _targets
 from longattn.runtime._errors import REINSTALL, LoadError
 from longattn.runtime._ffi import import_ffi
 
@@ -90,8 +90,11 @@ def _cpu_library(manifest: Manifest) -> Library:
 
 def _cuda_library(manifest: Manifest, device: torch.device) -> Library:
     library = find_library(manifest, CUDA)
-    if library is None:
-        raise LoadError("This build of longattn has CPU kernels only.")
+    architectures = library.architectures if library else ()
+    gpu = _cuda.probe(device.index or 0)
+    if why := _cuda.obstacle(gpu, architectures, manifest.toolchain.get(CUDA, "")):
+        raise LoadError(why)
+    assert library is not None
     return library
 
 

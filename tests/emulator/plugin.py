@@ -1,0 +1,69 @@
+"""`pytest --device=emulated`: CPU tensors go through the CUDA launch code to emulated kernels."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from emulator import compiler, device
+from longattn import _backends, runtime
+from longattn.compiler.cuda import catalogue
+
+
+class Emulation:
+    """The plug-in. A run of all the tests fails unless it launches every kernel."""
+
+    def __init__(self):
+        self.catalogue = {kernel.name: kernel for kernel in catalogue.kernels()}
+        self.loaded = {}
+        self._never_launched = []
+
+    def kernel(self, name, _device=None):
+        """Stands in for `runtime.kernel`."""
+        if name not in self.loaded:
+            assert name in self.catalogue, f"The CUDA catalogue has no kernel {name!r}."
+            source = compiler.translation_unit(self.catalogue[name])
+            self.loaded[name] = device.Kernel(name, source)
+        return self.loaded[name]
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(runtime, "kernel", self.kernel)
+        monkeypatch.setattr(_backends, "launcher", _cuda_launcher)
+
+    def unlaunched(self):
+        launched = {name for name, kernel in self.loaded.items() if kernel.launches}
+        return sorted(self.catalogue.keys() - launched)
+
+    def pytest_sessionstart(self, session):
+        monkeypatch = pytest.MonkeyPatch()
+        self.install(monkeypatch)
+        session.config.add_cleanup(monkeypatch.undo)
+
+    def pytest_sessionfinish(self, session):
+        if session.exitstatus == pytest.ExitCode.OK and _runs_everything(session.config):
+            self._never_launched = self.unlaunched()
+            if self._never_launched:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        total = len(self.catalogue)
+        launches = sum(kernel.launches for kernel in self.loaded.values())
+        terminalreporter.write_line(
+            f"emulated, not run on a GPU: {launches} launches of "
+            f"{total - len(self.unlaunched())} of the {total} CUDA kernels"
+        )
+        for name in self._never_launched:
+            terminalreporter.write_line(f"FAILED: no `emulated` test launches {name}", red=True)
+
+
+def _cuda_launcher(_device: torch.device, family):
+    return importlib.import_module(f"longattn._backends.cuda.{family}")
+
+
+def _runs_everything(config):
+    options = config.option
+    narrowed = options.keyword or options.markexpr or options.deselect or options.collectonly
+    tests = Path(__file__).resolve().parents[1]
+    whole = any(tests.is_relative_to(Path(argument).resolve()) for argument in config.args)
+    return whole and not narrowed and not getattr(options, "lf", False)
