@@ -1,6 +1,7 @@
 """`python -m longattn.compiler`: build in this environment, which must hold the pinned tools."""
 
 import argparse
+import json
 from pathlib import Path
 
 from longattn.compiler import build, options, wheel
@@ -20,12 +21,17 @@ def _parser() -> argparse.ArgumentParser:
             "--output", type=Path, default=output, metavar="DIR", help="default: %(default)s"
         )
         options.add_arguments(command)
+    summary = "print each kernel's tile and search space, as JSON"
+    options.add_arguments(commands.add_parser("list", help=summary, description=summary))
     return parser
 
 
 def main() -> None:
     chosen = _parser().parse_args()
     with exit_on_failure():
+        if chosen.command == "list":
+            print(json.dumps(options.describe_kernels(chosen), indent=1))
+            return
         files = options.build_kernels(chosen, Cache.default())
         if chosen.command == "kernels":
             build.write_folder(files, chosen.output)

@@ -31,7 +31,11 @@ class Settings:
 
 def plan(targets: Sequence[Target], only: Sequence[str] = ()) -> list[Job]:
     """List the catalogues' kernels for each target, or those that match one of the globs."""
-    jobs = [Job(target, kernel) for target in targets for kernel in target.catalogue()]
+    return select([Job(each, kernel) for each in targets for kernel in each.catalogue()], only)
+
+
+def select(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:
+    """Keep the jobs whose kernels match one of the globs, or all if there is no glob."""
     for glob in only:
         if not any(fnmatchcase(job.kernel.name, glob) for job in jobs):
             names = ", ".join(sorted({job.kernel.name for job in jobs}))

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from longattn._spec import CPU_TARGETS, CUDA
-from longattn.compiler import build
+from longattn.compiler import build, records, user_kernels
 from longattn.compiler.cache import Cache
 from longattn.compiler.errors import BuildError
 from longattn.compiler.targets import Cpu, Target
+from longattn.compiler.workers import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="GLOB",
         help="build only the kernels whose names match (repeatable)",
+    )
+    parser.add_argument(
+        "--kernel",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE.py",
+        help="add a kernel of your own (repeatable)",
+    )
+    parser.add_argument(
+        "--tuning",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE.json",
+        help="apply a tuning record after the committed ones (repeatable)",
     )
     parser.add_argument("--cuda", action="store_true", help="add CUDA to the targets")
     parser.add_argument(
@@ -54,13 +71,32 @@ def wants_cuda(options: argparse.Namespace) -> bool:
     return bool(options.cuda or options.cuda_arch or options.cuda_home or CUDA in options.target)
 
 
+def planned(options: argparse.Namespace) -> tuple[list[Job], dict[str, str]]:
+    """Return the jobs that the flags ask for, and the tuning records that shaped them."""
+    targets = _targets(options)
+    own = [job for path in options.kernel for job in user_kernels.jobs(path, targets)]
+    jobs, tuning = records.apply([*build.plan(targets), *own], options.tuning)
+    return build.select(jobs, options.only), tuning
+
+
+def describe_kernels(options: argparse.Namespace) -> dict[str, dict[str, object]]:
+    """Return each kernel's tile, search space and cache key, by target and name."""
+    listing: dict[str, dict[str, object]] = {target.name: {} for target in _targets(options)}
+    for job in planned(options)[0]:
+        space = {name: list(values) for name, values in job.kernel.space.items()}
+        entry = {"tile": dict(job.kernel.tile), "space": space, "key": job.key()}
+        listing[job.target.name][job.kernel.name] = entry
+    return listing
+
+
 def build_kernels(options: argparse.Namespace, cache: Cache) -> dict[str, bytes]:
     """Return the libraries and the manifest that the flags ask for, by file name."""
-    jobs = build.plan(_targets(options), options.only)
+    jobs, tuning = planned(options)
     if options.shuffle is not None:
         random.Random(options.shuffle).shuffle(jobs)
     settings = build.Settings(cache)
-    return build.build(jobs, replace(settings, processes=options.jobs or settings.processes))
+    processes = options.jobs or settings.processes
+    return build.build(jobs, replace(settings, processes=processes), tuning)
 
 
 def _targets(options: argparse.Namespace) -> list[Target]:
