@@ -23,6 +23,7 @@ NVCC = {
 #: The rest only read libraries, for the audit.
 ELF_READER = {"pyelftools": "0.33"}
 DISASSEMBLERS = {"nvidia-cuda-cuobjdump": "13.2.51", "nvidia-cuda-nvdisasm": "13.2.51"}
+EVERYTHING = TVM | HOST | NVCC | ELF_READER | DISASSEMBLERS
 
 
 def requirements(pins: Mapping[str, str]) -> list[str]:

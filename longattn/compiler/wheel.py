@@ -84,6 +84,13 @@ def write_sdist(folder: Path) -> Path:
     return path
 
 
+def differing_members(first: Path, second: Path) -> list[str]:
+    """Name the files that two wheels do not have in common, besides the list of their hashes."""
+    with zipfile.ZipFile(first) as one, zipfile.ZipFile(second) as other:
+        ones, others = ({(name, z.read(name)) for name in z.namelist()} for z in (one, other))
+    return sorted({name for name, _ in ones ^ others} - {f"{DIST_INFO}/RECORD"})
+
+
 def dist_info(machine: str) -> dict[str, bytes]:
     wheel = (
         f"Wheel-Version: 1.0\nGenerator: longattn\nRoot-Is-Purelib: false\nTag: {tag(machine)}\n"

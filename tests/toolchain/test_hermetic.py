@@ -1,0 +1,62 @@
+"""A real kernel's bytes depend on nothing that happened before it in the process."""
+
+import subprocess
+import sys
+
+import pytest
+from support.project import BASELINE
+
+from longattn.compiler import build, sources
+from longattn.compiler.cache import Cache
+from longattn.compiler.targets import Cpu
+from longattn.compiler.workers import compile_all
+
+TARGET = Cpu.named(BASELINE)
+
+
+@pytest.fixture(scope="module")
+def jobs():
+    """One kernel from each module of generators."""
+    everything = reversed(build.plan([TARGET]))
+    return list({job.kernel.generator.partition(":")[0]: job for job in everything}.values())
+
+
+def compile_here(job, folder):
+    return TARGET.compile(job.kernel, sources.load_generator(job.kernel.generator), folder)
+
+
+def test_a_kernel_is_the_same_alone_first_last_and_twice(jobs, tmp_path):
+    assert len(jobs) > 1
+    ((_, alone, _),) = compile_all(jobs[-1:], Cache(tmp_path), processes=1)
+    forwards = [compile_here(job, tmp_path) for job in jobs]
+    backwards = [compile_here(job, tmp_path) for job in reversed(jobs)]
+    assert forwards == backwards[::-1]
+    assert forwards[-1] == alone
+
+
+def test_nothing_registered_in_tvm_outlives_a_build():
+    code = f"""
+import pathlib, tvm, tvm.tirx.script, tvm_ffi
+from tvm.tirx.compilation_pipeline import PIPELINE_MAP
+from longattn.compiler import build, sources
+from longattn.compiler.targets import Cpu
+
+def registered():
+    return set(tvm_ffi.registry.list_global_func_names()), dict(PIPELINE_MAP)
+
+before = registered()
+job = build.plan([Cpu.named({BASELINE!r})])[0]
+job.target.compile(job.kernel, sources.load_generator(job.kernel.generator), pathlib.Path())
+assert registered() == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_process_that_asks_for_a_build_imports_neither_tvm_nor_torch(tmp_path):
+    code = f"""
+import sys
+from longattn.compiler import backend
+backend.build_wheel({str(tmp_path)!r}, {{"target": {BASELINE!r}, "only": "tiled_forward_float32"}})
+assert not {{"tvm", "torch"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
