@@ -1,23 +1,19 @@
 """Sparse attention for long sequences in PyTorch, compiled ahead of time."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from longattn.patterns import BlockSparse, Graph
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["BlockSparse", "Graph"]
+__all__ = ["BlockSparse", "Graph", "Window", "attention"]
 
-# Imported on first use, because the build side lives in this package and has no torch.
-_MODULES = {
-    "BlockSparse": "longattn.patterns",
-    "Graph": "longattn.patterns",
-}
+# The build side lives in this package too, and runs where there is no torch. Where there is,
+# importing registers the operators, which exported programs rely on.
+if TYPE_CHECKING or _find_spec("torch"):
+    from longattn.functional import attention
+    from longattn.patterns import BlockSparse, Graph, Window
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ImportError(f"longattn.{name} needs torch. Install it with: pip install torch")
         raise AttributeError(f"module 'longattn' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
-    return globals()[name]

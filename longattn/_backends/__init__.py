@@ -5,7 +5,7 @@ A back end gets checked arguments, allocates the results, and calls kernels from
 
 import functools
 import importlib
-from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ _PACKAGES = {"cpu": "longattn._backends.cpu", "cuda": "longattn._backends.cuda"}
 
 
 @functools.cache
-def launcher(device: torch.device, family: str) -> ModuleType:
+def launcher(device: torch.device, family: str) -> Any:
     """Return the module that launches one family of kernels, such as "tiled", on a device."""
     if device.type not in _PACKAGES:
         raise ValueError(

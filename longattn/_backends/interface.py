@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -103,7 +104,7 @@ class AttentionLauncher(Protocol):
         """
 
 
-def empty_output(like: Tensor, size: int) -> Tensor:
+def empty_output(like: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:
     """Allocate (batch, heads, length, size) with heads and length in the order of `like`.
 
     Models keep (batch, length, heads, size) and pass a transposed view. They can then transpose
@@ -113,5 +114,5 @@ def empty_output(like: Tensor, size: int) -> Tensor:
     _, head_stride, row_stride, _ = like.stride()
     if heads > 1 and length > 1 and 0 < head_stride < row_stride:
         strides = (length * heads * size, size, heads * size, 1)
-        return like.new_empty_strided((batch, heads, length, size), strides)
-    return like.new_empty((batch, heads, length, size))
+        return like.new_empty_strided((batch, heads, length, size), strides, dtype=dtype)
+    return like.new_empty((batch, heads, length, size), dtype=dtype)

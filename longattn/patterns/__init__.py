@@ -2,5 +2,6 @@
 
 from longattn.patterns._block_sparse import BlockSparse
 from longattn.patterns._graph import Graph
+from longattn.patterns._window import Window
 
-__all__ = ["BlockSparse", "Graph"]
+__all__ = ["BlockSparse", "Graph", "Window"]

@@ -2,7 +2,34 @@
 
 from longattn._spec import CpuTarget, Kernel
 
+_PACKAGE = "longattn.compiler.cpu"
+
 
 def kernels(target: CpuTarget) -> list[Kernel]:
     """Return the kernels of one target's library."""
-    return []
+    return [*_attention(target)]
+
+
+def _attention(target: CpuTarget) -> list[Kernel]:
+    wide = target.vector_bytes == 64
+    rows, vectors = (8, 2) if wide else (4, 4) if target.registers == 32 else (4, 2)
+    tiled = {"vectors": vectors, "rows": rows, "chunk": 128, "block": 256}
+    tiled_space = {
+        "vectors": (1, 2, 3, 4),
+        "rows": (4, 6, 8, 12) if target.registers == 32 else (3, 4, 5, 6),
+        "chunk": (64, 96, 128, 192, 256),
+        "block": (192, 256, 384, 512),
+    }
+    gather = {"rows": 8 if wide else 4, "vectors": 4}
+    gather_space = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
+    families = (
+        ("tiled_forward", "tiled_forward:generate", tiled, tiled_space),
+        ("tiled_backward", "tiled_backward:generate", tiled, tiled_space),
+        ("gather_forward", "gather:forward", gather, gather_space),
+        ("gather_backward", "gather:backward", gather, gather_space),
+    )
+    return [
+        Kernel(f"{name}_{dtype}", f"{_PACKAGE}.{generator}", {"dtype": dtype}, tile, space)
+        for name, generator, tile, space in families
+        for dtype in ("float32", "float16", "bfloat16")
+    ]

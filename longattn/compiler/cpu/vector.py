@@ -130,6 +130,24 @@ class Vectors:
                     sums[r, c] = self.fma(factor, vectors[c], sums[r, c])
         return [[let(sums[r, c]) for c in columns] for r in rows]
 
+    def store_tile(self, target: Array, vectors: Sequence[Sequence[Expr]]) -> None:
+        """Write rows of vectors, as `product` returns them, at the origin of a matrix."""
+        for r, row in enumerate(vectors):
+            for c, vector in enumerate(row):
+                self.store(target, (r, c * self.lanes), vector)
+
+    def transpose_matrix(
+        self, target: Array, source: Array, rows: Expr, columns: Expr, factor: Expr = None
+    ) -> None:
+        """Write the transpose of scratch matrix `source`, in whole squares, times `factor`."""
+        with loop(steps(rows, self.lanes)) as i, loop(steps(columns, self.lanes)) as j:
+            origin = source.shifted(i * self.lanes, j * self.lanes)
+            square = [self.load(origin, (r, 0)) for r in range(self.lanes)]
+            if factor is not None:
+                square = [row * self.splat(factor) for row in square]
+            square = [[row] for row in self.transpose(square)]
+            self.store_tile(target.shifted(j * self.lanes, i * self.lanes), square)
+
     def zeros(self, rows: int, columns: int) -> list[list[Expr]]:
         """Return a start for `product`."""
         return [[self.splat(0)] * columns] * rows
@@ -142,7 +160,20 @@ class Vectors:
             swapped = tirx.Shuffle([value], [lane ^ distance for lane in range(self.lanes)])
             value = combine(value, let(swapped))
             distance //= 2
+        return self.first_lane(value)
+
+    def first_lane(self, value: Expr) -> Expr:
+        """Return lane 0 as a scalar."""
         return let(tirx.Shuffle([let(value)], [0]))
+
+    def dot(self, a: Array, b: Array, size: Expr) -> Expr:
+        """Return the dot product of two scratch rows that `read_row` filled."""
+        total = local((1,), self.dtype)
+        total[0] = self.splat(0)
+        with loop(steps(size, self.lanes)) as step:
+            column = let(step * self.lanes)
+            total[0] = self.fma(self.load(a, column), self.load(b, column), total[0])
+        return self.sum(total[0])
 
     def sum(self, value: Expr) -> Expr:
         """Add up the lanes of one vector."""

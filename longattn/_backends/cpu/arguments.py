@@ -1,0 +1,55 @@
+"""The leading arguments of every CPU attention kernel."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longattn._backends.interface import Scoring, Traversal, empty_output
+
+
+def constant(values: Any, dtype: torch.dtype) -> Tensor:
+    """Return a CPU tensor that may be kept between calls."""
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+# An empty tensor tells a kernel that an option is absent.
+_NO_MASK = torch.empty(0, 0, dtype=torch.bool, device="cpu")
+_NO_SEGMENTS = (torch.empty(0, 0, 3, dtype=torch.int32, device="cpu"),) * 2
+_NO_SEED = torch.empty(0, dtype=torch.int64, device="cpu")
+_NO_LIST = (torch.empty(0, dtype=torch.int32, device="cpu"),) * 2
+NO_GRAD_LSE = torch.empty(0, 0, 0, dtype=torch.float32, device="cpu")
+
+SUFFIX = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+
+@functools.lru_cache(maxsize=256)
+def _dilations(dilation: tuple[int, ...]) -> Tensor:
+    return constant(dilation, torch.int32)
+
+
+def options(traversal: Traversal, scoring: Scoring) -> tuple[Any, ...]:
+    """Return what follows query, key, value, out and lse in `compiler.cpu.attention.Attention`."""
+    scale, softcap, key_mask, segments, dropout_p, seed = scoring
+    left, right, dilation, q_offset, _, adjacency = traversal
+    return (
+        _NO_MASK if key_mask is None else key_mask,
+        *(segments or _NO_SEGMENTS),
+        _NO_SEED if seed is None else seed,
+        scale,
+        softcap,
+        dropout_p,
+        *(_NO_LIST if adjacency is None else adjacency[:2]),
+        _dilations(dilation),
+        left,
+        right,
+        q_offset,
+    )
+
+
+def empty_results(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Allocate the output and the log-sum-exp."""
+    batch, heads, queries, _ = query.shape
+    lse = query.new_empty((batch, heads, queries), dtype=torch.float32)
+    return empty_output(query, value.shape[3]), lse

@@ -1,0 +1,53 @@
+"""Launches gather attention."""
+
+import torch
+from torch import Tensor
+
+from longattn import runtime
+from longattn._backends.cpu.arguments import NO_GRAD_LSE, SUFFIX, empty_results, options
+from longattn._backends.interface import Scoring, Traversal, empty_output
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, traversal: Traversal, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """See `AttentionLauncher`. Without an adjacency, this walks the band."""
+    out, lse = empty_results(query, value)
+    runtime.kernel("gather_forward_" + SUFFIX[query.dtype])(
+        query, _dense_rows(key), _dense_rows(value), out, lse, *options(traversal, scoring)
+    )
+    return out, lse
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    traversal: Traversal,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `AttentionLauncher`."""
+    assert traversal.adjacency is not None
+    grad_query, grad_key, grad_value = (empty_output(x, x.shape[3]) for x in (query, key, value))
+    runtime.kernel("gather_backward_" + SUFFIX[query.dtype])(
+        *map(_dense_rows, (query, key, value)),
+        out,
+        lse,
+        *options(traversal, scoring),
+        _dense_rows(grad_out),
+        NO_GRAD_LSE if grad_lse is None else grad_lse,
+        grad_query,
+        grad_key,
+        grad_value,
+        *traversal.adjacency[2:],
+        torch.empty_like(lse),
+    )
+    return grad_query, grad_key, grad_value
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()

@@ -1,0 +1,127 @@
+"""Checks of the arguments of `attention`. They read shapes and types, never a tensor's values."""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longattn._spec import MAX_HEAD_SIZE, MAX_LENGTH
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def dense(name: str, tensor: Any) -> None:
+    """Refuse anything but an ordinary tensor."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(tensor).__name__}. Use torch.as_tensor."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "a nested tensor" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} must be a dense tensor, got {kind}. Convert or pad it first.")
+
+
+def inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int, int, int]:
+    """Check query, key and value together, and return batch, heads, queries and keys."""
+    dtype, device = query.dtype, query.device
+    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+        raise TypeError(
+            "query, key and value must be all float32, all float16 or all bfloat16, got "
+            f"{dtype}, {key.dtype} and {value.dtype}. Convert them with .to()."
+        )
+    if key.device != device or value.device != device:
+        raise ValueError(
+            f"query, key and value must be on one device, got {device}, {key.device} and "
+            f"{value.device}. Move them with .to()."
+        )
+    shapes = q, k, v = query.shape, key.shape, value.shape
+    if len(q) != 4 or len(k) != 4 or len(v) != 4:
+        raise _shape_error(shapes, "have shape (batch, heads, length, size)", "Add missing axes.")
+    batch, heads, queries, size = q
+    key_batch, key_heads, keys, key_size = k
+    if key_batch != batch or v[0] != batch:
+        raise _shape_error(shapes, "have one batch size", "Share a tensor with .expand().")
+    if v[1] != key_heads or v[2] != keys or key_size != size:
+        rule = "agree: key and value in heads and length, query and key in size"
+        raise _shape_error(shapes, rule, _TRANSPOSE)
+    if heads % key_heads if key_heads else heads:
+        raise _shape_error(shapes, "have key heads that divide the query heads", _TRANSPOSE)
+    if not (0 < size <= MAX_HEAD_SIZE and 0 < v[3] <= MAX_HEAD_SIZE):
+        raise _shape_error(shapes, f"have head sizes from 1 to {MAX_HEAD_SIZE}", "Use more heads.")
+    if queries > MAX_LENGTH or keys > MAX_LENGTH:
+        raise _shape_error(shapes, f"have lengths up to {MAX_LENGTH}", "Split the sequence.")
+    return batch, heads, queries, keys
+
+
+_TRANSPOSE = "If they are (batch, length, heads, size), use .transpose(1, 2)."
+
+
+def _shape_error(shapes: tuple[torch.Size, ...], rule: str, remedy: str) -> ValueError:
+    query, key, value = map(tuple, shapes)
+    return ValueError(f"query, key and value must {rule}, got {query}, {key} and {value}. {remedy}")
+
+
+def companion(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    """Check a tensor that goes with the inputs, whose `axes` must have this shape."""
+    dense(name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {axes}, here {shape}, got {tuple(tensor.shape)}. "
+            "Reshape or expand it."
+        )
+    if tensor.device != query.device:
+        raise ValueError(
+            f"{name} must be on the inputs' device, {query.device}, got {tensor.device}. "
+            "Move it with .to()."
+        )
+    if tensor.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {tensor.dtype}. Use .real.")
+
+
+def ids(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:
+    """Check the ids of packed documents."""
+    companion(name, tensor, query, axes, shape)
+    if tensor.is_floating_point():
+        raise TypeError(f"{name} must hold integers, got {tensor.dtype}. Use .long().")
+
+
+def integer(name: str, value: Any) -> int:
+    """Return any kind of integer but a bool as an int."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}. Use int().")
+    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+
+
+def offset(q_offset: Any, queries: int, keys: int) -> int:
+    """Return the key position of query 0."""
+    if isinstance(q_offset, Tensor):
+        raise TypeError(f"q_offset must be an integer, got a tensor, {q_offset}. Use int().")
+    q_offset = integer("q_offset", q_offset)
+    if q_offset < keys - MAX_LENGTH or q_offset > MAX_LENGTH - queries:
+        raise ValueError(
+            f"q_offset must keep every query within {MAX_LENGTH} positions of every key, got "
+            f"{q_offset}. Count it from the first key that you pass."
+        )
+    return q_offset
+
+
+def queries_among_keys(name: str, q_offset: int, queries: int, keys: int) -> None:
+    """Check that queries can read their entries of a (batch, keys) tensor."""
+    if q_offset < 0 or q_offset + queries > keys:
+        raise ValueError(
+            f"With {name}, each query must be one of the {keys} keys, got {queries} queries from "
+            f"position {q_offset}. Pass a q_offset that places them among the keys."
+        )
+
+
+def real(name: str, value: Any, rule: str, low: float, high: float = _LARGEST) -> float:
+    """Return a number in `[low, high)` as a float."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}. Use float().")
+    number: Any = value
+    if not low <= number < high:
+        raise ValueError(f"{name} must be {rule}, got {value}. Leave it out for the default.")
+    return number if isinstance(number, torch.SymFloat) else float(number)

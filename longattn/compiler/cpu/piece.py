@@ -1,0 +1,147 @@
+"""The arithmetic of tiled attention on one tile of queries and one chunk of keys.
+
+A tile holds one query per vector lane, so softmax needs no sum across lanes. Keys and values
+enter as broadcast scalars, and one register-tile product serves every matrix product.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from longattn.compiler.cpu.program import Array, Expr, Variable, index, let, loop, steps, when
+from longattn.compiler.cpu.tiling import Chunk
+
+
+class Piece:
+    """Where one tile meets one chunk: the chunk's keys `[first, last)`.
+
+    Score arrays have a row per key of the chunk, and a column per query of the tile.
+    """
+
+    def __init__(self, chunk: Chunk, tile: Expr, first: Expr, last: Expr) -> None:
+        self.chunk, self.tile, self.first, self.last = chunk, tile, first, last
+        self.block, self.v = chunk.block, chunk.block.v
+        self.columns = range(0, self.block.width, self.v.lanes)
+
+    def score(self, scores: Array, queries: Array) -> None:
+        """Compute capped scores, with -inf for the keys that a query does not see."""
+        problem = self.block.problem
+        self.multiply(scores, self.chunk.keys, queries, problem.size)
+        with when(problem.capped):
+            self.update(scores, lambda score, t, column: problem.cap(score))
+        self._mask_edges(scores)
+        with when(problem.packed):
+            self._mask_other_documents(scores)
+
+    def multiply(self, scores: Array, rows: Array, panel: Array, size: Expr) -> None:
+        """Take the dot products of the chunk's `rows` with the tile's transposed `panel`."""
+        v, height = self.v, self.block.shape.rows
+        with loop(steps(self.last - self.first, height)) as group:
+            t = let(self.first + group * height)
+            source, target = rows.shifted(t), scores.shifted(t)
+            sums = v.product(
+                v.zeros(height, len(self.columns)),
+                size,
+                lambda r, d: source[r, d],
+                lambda d, c: v.load(panel, (d, self.columns[c])),
+            )
+            v.store_tile(target, sums)
+
+    def accumulate(
+        self, panel: Array, weights: Array, rows: Array, size: Expr, decay: list[Expr] | None = None
+    ) -> None:
+        """Add the weighted sum of the chunk's `rows` to the tile's transposed `panel`."""
+        v, height, weights = self.v, self.block.shape.rows, weights.shifted(self.first)
+        with loop(steps(size, height)) as group:
+            source, target = rows.shifted(self.first, group * height), panel.shifted(group * height)
+            start = [[v.load(target, (r, c)) for c in self.columns] for r in range(height)]
+            if decay is not None:
+                start = [[x * by for x, by in zip(row, decay, strict=True)] for row in start]
+            sums = v.product(
+                start,
+                self.last - self.first,
+                lambda r, t: source[t, r],
+                lambda t, c: v.load(weights, (t, self.columns[c])),
+            )
+            v.store_tile(target, sums)
+
+    def update(
+        self,
+        scores: Array,
+        change: Callable[[Expr, Expr, int], Expr],
+        keys: tuple[Expr, Expr] | None = None,
+    ) -> None:
+        """Replace each vector of scores by `change(vector, key's row, first column)`."""
+        with loop(*(keys or (self.first, self.last))) as t:
+            for column in self.columns:
+                old = let(self.v.load(scores, (t, column)))
+                self.v.store(scores, (t, column), change(old, t, column))
+
+    def dropout_factors(self) -> Callable[[Expr, int], Expr]:
+        """Return a function from a key's row and a first column to what dropout multiplies by."""
+        v, block = self.v, self.block
+        hashes = {}
+        for column in self.columns:
+            first = v.splat(block.query(self.tile * block.width + column), "int32")
+            queries = first + v.ramp() * v.splat(block.dilation, "int32")
+            hashes[column] = let(block.dropout.rows(queries))
+        return lambda t, column: block.dropout.factor(
+            hashes[column], v.splat(self.chunk.hashes[t], "int32")
+        )
+
+    def _mask_edges(self, scores: Array) -> None:
+        v, block, problem = self.v, self.block, self.block.problem
+        centre = let(block.centre + self.tile * block.width)
+
+        def lane_at(t: Expr, reach: Expr) -> Expr:
+            return v.splat(index(self.chunk.numbers[t]) - centre + reach, "int32")
+
+        inside = let(centre + block.width - 1 - problem.left)
+        with when(index(self.chunk.numbers[self.first]) < inside):
+            self.update(
+                scores,
+                lambda score, t, column: self._keep(
+                    v.ramp(column) <= lane_at(t, problem.left), score
+                ),
+                (self.first, T.min(self.chunk.rank(inside), self.last)),
+            )
+        outside = let(centre + problem.right + 1)
+        with when(index(self.chunk.numbers[self.last - 1]) >= outside):
+            self.update(
+                scores,
+                lambda score, t, column: self._keep(
+                    v.ramp(column) >= lane_at(t, -problem.right), score
+                ),
+                (T.max(self.chunk.rank(outside), self.first), self.last),
+            )
+
+    def _mask_other_documents(self, scores: Array) -> None:
+        v, labels = self.v, self.block.labels(self.tile)
+        self.update(
+            scores,
+            lambda score, t, column: self._keep(
+                tirx.EQ(v.load(labels, column), v.splat(self.chunk.labels[t], "int32")), score
+            ),
+        )
+
+    def _keep(self, visible: Expr, score: Expr) -> Expr:
+        return T.Select(visible, score, self.v.splat(-math.inf))
+
+
+@contextmanager
+def pieces(chunk: Chunk) -> Iterator[Piece]:
+    """Loop over the tiles that see any of a chunk."""
+    with loop(chunk.block.tiles) as tile:
+        low, high = chunk.block.reach(tile)
+        lowest, highest = index(chunk.numbers[0]), index(chunk.numbers[chunk.count - 1])
+        with when(tirx.all(low <= highest, lowest < high)):
+            first, last = Variable(0), Variable(chunk.count)
+            with when(lowest < low):
+                first.set(chunk.rank(low))
+            with when(high <= highest):
+                last.set(chunk.rank(high))
+            with when(first.get() < last.get()):
+                yield Piece(chunk, tile, let(first.get()), let(last.get()))

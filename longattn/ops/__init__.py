@@ -1,0 +1,1 @@
+"""The `torch.library` operators, with their shape rules and gradients."""

@@ -1,0 +1,29 @@
+"""Options and fixtures that every group of tests shares. The toolchain has no torch to import."""
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda", "emulated"],
+        default="cpu",
+        help="which kernels the tests run: the CPU's, a GPU's, or CUDA's in the emulator",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: small enough to run under --device=emulated")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") == "emulated":
+        dropped = [item for item in items if not item.get_closest_marker("emulated")]
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item.get_closest_marker("emulated")]
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """Where a test puts its tensors. Emulated kernels work on CPU tensors."""
+    return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
