@@ -107,7 +107,9 @@ def _backward(
         pointers = adjacency.transposed_pointers
         if missing := inputs[1].shape[2] + 1 - len(pointers):
             pointers = torch.cat([pointers, pointers[-1:].expand(missing)])
-            traversal = traversal._replace(adjacency=adjacency._replace(transposed_pointers=pointers))
+            traversal = traversal._replace(
+                adjacency=adjacency._replace(transposed_pointers=pointers)
+            )
     return _launcher(inputs[0], traversal).backward(*inputs, *results, traversal, scoring)
 
 
@@ -195,7 +197,9 @@ class _Globals:
             self.queries.put(lse, rows_lse)
         return out, lse
 
-    def backward(self, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Triple:
+    def backward(
+        self, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+    ) -> Triple:
         results = out, lse.masked_fill(self.is_global_query[:, None], math.inf), grad_out, grad_lse
         grad_query, grad_key, grad_value = _backward(
             (self.query, self.key, self.value), results, self.traversal, self.ordinary

@@ -51,7 +51,9 @@ def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:
 def _unflatten(settings: tuple[Any, ...]) -> tuple[Traversal, Options]:
     *options, left, right, dilation, q_offset, block_size = settings[:-4]
     adjacency = None if settings[-1] is None else Adjacency(*settings[-4:])
-    return Traversal(left, right, tuple(dilation), q_offset, block_size, adjacency), Options(*options)
+    return Traversal(left, right, tuple(dilation), q_offset, block_size, adjacency), Options(
+        *options
+    )
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:

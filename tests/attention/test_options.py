@@ -118,7 +118,9 @@ def test_packed_documents_equal_separate_calls(device):
         for lengths in (query_lengths, key_lengths)
     )
     packed = longattn.attention(*inputs, Window(None, None), segment_ids=ids)
-    parts = [x.split(n, 2) for x, n in zip(inputs, [query_lengths, *[key_lengths] * 2], strict=True)]
+    parts = [
+        x.split(n, 2) for x, n in zip(inputs, [query_lengths, *[key_lengths] * 2], strict=True)
+    ]
     alone = [longattn.attention(*part, Window(None, None)) for part in zip(*parts, strict=True)]
     torch.testing.assert_close(packed, torch.cat(alone, 2))
 
@@ -161,7 +163,9 @@ def test_dropout_with_global_tokens(pattern, device):
     options = {"global_mask": global_tokens().to(device), "dropout_p": 0.5}
     factors = (weights(pattern, device, **options) != 0).cpu() * 2.0
     assert 0.7 < factors[0, :, 77].mean() < 1.3 and 0.7 < factors[0, :, :, 77].mean() < 1.3
-    oracle.check(*oracle.inputs(LENGTH, batch=3, device=device), pattern, dropout=factors, **options)
+    oracle.check(
+        *oracle.inputs(LENGTH, batch=3, device=device), pattern, dropout=factors, **options
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

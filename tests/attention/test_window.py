@@ -55,7 +55,9 @@ def test_tile_edges(length, window, device):
 )
 @pytest.mark.parametrize("queries", [2, 75])
 def test_head_sizes(queries, size, value_size, dtype, device):
-    inputs = oracle.inputs(queries, 75, size=size, value_size=value_size, dtype=dtype, device=device)
+    inputs = oracle.inputs(
+        queries, 75, size=size, value_size=value_size, dtype=dtype, device=device
+    )
     oracle.check(*inputs, Window(20, 9))
 
 
@@ -96,7 +98,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("batch", "heads", "queries"), [(1, 1, 50), (2, 3, 50), (2, 3, 1)])
 def test_any_strides(batch, heads, queries, dtype, layout, device):
-    inputs = oracle.inputs(queries, 50, batch=batch, heads=heads, size=32, dtype=dtype, device=device)
+    inputs = oracle.inputs(
+        queries, 50, batch=batch, heads=heads, size=32, dtype=dtype, device=device
+    )
     views = [LAYOUTS[layout](x) for x in inputs]
     out = oracle.check(*views, Window(7, 3))[0]
     assert torch.equal(longattn.attention(*views, Window(7, 3)), out)
@@ -137,16 +141,30 @@ def test_the_future_gets_exactly_no_gradient(device):
         assert not x.grad[:, :, 41:].any()
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.3, 1, 30.0])
+@pytest.mark.parametrize("scale", [0.0, -0.3, 1, 3.0])
 def test_scales(scale, device):
     oracle.check(*oracle.inputs(60, device=device), Window(9, 9), scale=scale)
+
+
+@pytest.mark.parametrize("scale", [30.0, 1e4, 1e20])
+def test_huge_scores_lose_only_the_rounding_of_their_log_sum_exp(scale, device):
+    """Backward recomputes each weight from the float32 log-sum-exp, as all fused kernels do."""
+    query, key, value = oracle.inputs(60, device=device)
+    out, lse = longattn.attention(
+        query, key, value.requires_grad_(), Window(9, 9), scale=scale, return_lse=True
+    )
+    out.sum().backward()
+    # Every query's weights add up to 1, so the gradients of the values add up to 60.
+    allowed = 60 * min(torch.finfo(torch.float32).eps * lse.abs().max().item(), 1e-2)
+    assert (value.grad.sum(2) - 60).abs().max() <= allowed
 
 
 @pytest.mark.parametrize("queries", [1, 40])
 def test_a_nan_is_not_hidden(queries, device):
     query, key, value = oracle.inputs(queries, 40, device=device)
     query[0, 0, -1, 3] = key[0, 1, -1, 3] = math.nan
-    out, lse = longattn.attention(query, key, value, Window(3, 0), return_lse=True)
+    out, lse = longattn.attention(query.requires_grad_(), key, value, Window(3, 0), return_lse=True)
+    assert torch.autograd.grad(out.sum(), query)[0][:, :, -1].isnan().all()
     assert out[:, :, -1].isnan().all() and lse[:, :, -1].isnan().all()
     assert out[:, :, :-1].isfinite().all()
 

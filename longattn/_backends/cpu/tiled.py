@@ -23,7 +23,9 @@ def forward(
     batch, heads, queries, _ = query.shape
     if traversal.block_size:
         share = MAX_LENGTH  # A layout row's chunks depend on its first query: keep blocks fixed.
-    elif queries <= _FEW_QUERIES * min(traversal.dilation) and key.stride(3) == 1 == value.stride(3):
+    elif queries <= _FEW_QUERIES * min(traversal.dilation) and key.stride(3) == 1 == value.stride(
+        3
+    ):
         return gather.forward(query, key, value, traversal, scoring)
     else:
         share = 1 + (batch * heads * queries - 1) // (_TASKS_PER_THREAD * torch.get_num_threads())

@@ -185,7 +185,10 @@ class _Backward:
                     for r in range(shape.rows)
                 ]
                 tile = v.product(
-                    start, live, lambda r, m: factors[r, m], lambda m, c: v.load(source, (m, c * v.lanes))
+                    start,
+                    live,
+                    lambda r, m: factors[r, m],
+                    lambda m, c: v.load(source, (m, c * v.lanes)),
                 )
                 v.store_tile(target, tile)
 
@@ -215,7 +218,7 @@ class _Backward:
         with loop(block.live(tile)) as lane:
             query = block.query(tile * block.width + lane)
             row, part = self.grads.query.at(block.batch, block.head, query), self.rows.at(lane)
-            live = let(T.if_then_else(loaded, self.lse[tile, lane] != T.float32(math.inf), False))
+            live = let(T.if_then_else(loaded, T.Not(is_off(self.lse[tile, lane])), False))
 
             def overwrite() -> None:
                 v.write_row(row, lambda d: T.Select(live, v.load(part, d), v.splat(0)))

@@ -138,9 +138,9 @@ class _Forward:
             where = block.batch, block.head, let(block.query(tile * block.width + lane))
             row, factor = self.rows.at(lane), let(v.splat(total[lane]))
             # A query with no keys gets zeros even if a neighbour's values are not finite.
-            seen = let(total[lane] != 0)
+            blind = let(total[lane] == 0)  # Not `!=`, which TVM makes false for NaN.
             v.write_row(
                 problem.out.at(*where),
-                lambda d: T.Select(seen, v.load(row, d) * factor, v.splat(0)),
+                lambda d: T.Select(blind, v.splat(0), v.load(row, d) * factor),
             )
             problem.lse[where] = top[lane]
