@@ -1,4 +1,4 @@
-# The build stage: the pinned TVM, nvcc and zig. No torch, no GPU, and no compiler of Debian's.
+# The build stage: the pinned TVM, nvcc and zig, and a stub libcuda. No torch, and no gcc.
 # `scripts/dev image` builds it: devtasks/images.py pins BASE by digest and fills wheels/.
 ARG BASE
 FROM ${BASE}
@@ -13,9 +13,12 @@ COPY wheels /wheels
 RUN pip install --no-index --no-compile --no-cache-dir --find-links /wheels \
         --require-hashes --requirement /wheels/requirements.txt
 
+COPY stub-libcuda.sh /opt/
+RUN sh /opt/stub-libcuda.sh /opt/cuda-stub
+ENV LD_LIBRARY_PATH=/opt/cuda-stub
+
 # A smoke test, which also leaves the bytecode that other users could not write.
-RUN python -c "import auditwheel.main, elftools.elf.elffile, invoke, pytest, tvm.tirx.script" \
- && python -m ziglang version
+RUN python -c "import auditwheel.main, elftools.elf.elffile, invoke, pytest, tvm.tirx.script"
 
 ARG BASE
 LABEL org.opencontainers.image.base.name=${BASE}

@@ -13,6 +13,8 @@ from longattn.compiler.cache import sha256
 from longattn.compiler.errors import BuildError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+#: A pin enters a key by its value, so that moving one rebuilds only what that tool made.
+_PINS = PACKAGE / "compiler" / "pins.py"
 
 
 def load_generator(reference: str) -> Callable[..., Any]:
@@ -33,7 +35,7 @@ def fingerprint(modules: Iterable[str]) -> list[str]:
     digests: dict[Path, str] = {}
     while pending:
         path = pending.pop()
-        if path not in digests:
+        if path not in digests and path != _PINS:
             source = path.read_bytes()
             digests[path] = sha256(source)
             pending += filter(None, map(_find, _imported_names(path, source)))

@@ -1,0 +1,136 @@
+"""The tasks: their messages, their containers, and the commands that the docs give for them."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+
+import docker
+import pytest
+from invoke import Collection
+from invoke.parser import Parser
+from support.project import CHECKOUT
+
+import tasks
+from devtasks import containers, images, testing
+from devtasks.host import TaskError
+from devtasks.requirements import Requirements
+
+PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")]
+COMMAND = re.compile(r"(?m)^(?:\w+=\S+ )*(?:scripts/dev|invoke) ([a-z].*)$")
+
+
+def invoke(*arguments, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "LONGATTN_ENGINE"} | variables
+    command = [sys.executable, "-m", "invoke", *arguments]
+    return subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("build --engine docker", "No Docker engine answers. Start one"),
+        ("build --engine podman", "docker or local, got 'podman'"),
+        ("build --cuda-home /nowhere", "no folder at /nowhere"),
+        ("test --group unit", "got 'unit'"),
+        ("test --engine local --wheel absent.whl", "no wheel at absent.whl"),
+        ("test --gpu --engine local --wheel absent.whl", "not run|no wheel"),
+    ],
+)
+def test_a_task_that_cannot_start_says_why_in_one_line(tmp_path, arguments, expected):
+    result = invoke(*arguments.split(), DOCKER_HOST=f"unix://{tmp_path}/absent.sock")
+    assert result.returncode == 1
+    assert re.fullmatch(f"error: .*({expected}).*\n", result.stderr), result.stderr
+
+
+def test_every_documented_task_and_flag_exists():
+    commands = [line for page in PAGES for line in COMMAND.findall(page.read_text())]
+    assert len(commands) > 5
+    parser = Parser(Collection.from_module(tasks).to_contexts())
+    for command in commands:
+        assert parser.parse_argv(shlex.split(command, comments=True)), command
+
+
+@pytest.mark.parametrize(
+    ("statuses", "arguments", "passes"),
+    [
+        ((0, 0), [], True),
+        ((1, 0), [], False),
+        ((0, 5), [], False),
+        ((0, 5), ["-k", "some"], True),
+        ((5, 5), ["-k", "none"], False),
+    ],
+)
+def test_a_run_passes_only_if_tests_ran_and_none_failed(monkeypatch, statuses, arguments, passes):
+    groups = {str(i): lambda stage, status=status: status for i, status in enumerate(statuses)}
+    monkeypatch.setattr(testing, "GROUPS", groups)
+    try:
+        testing.run_groups(testing.Stage(None, None, None, arguments), list(groups))
+    except TaskError:
+        assert not passes
+    else:
+        assert passes
+
+
+def test_markers_are_resolved_for_the_image_and_not_for_the_host():
+    lock = Requirements(
+        "# A comment.\n"
+        "old==1 ; python_full_version < '3.11' \\\n    --hash=sha256:a\n"
+        "new==2 ; python_full_version == '3.11.*' \\\n    --hash=sha256:b \\\n    --hash=sha256:c\n"
+        "arm==3 ; platform_machine == 'aarch64'  # Why.\n"
+    )
+    assert lock.for_image("x86_64").text == "new==2 --hash=sha256:b --hash=sha256:c\n"
+    assert lock.for_image("aarch64").text.endswith("\narm==3\n")
+
+
+@pytest.fixture(scope="module")
+def client():
+    return docker.from_env(timeout=3600)
+
+
+@pytest.mark.docker
+def test_the_toolchain_has_a_stub_and_no_network_and_runs_as_the_caller(client, tmp_path):
+    checks = (
+        "import ctypes, importlib.util, os, socket\n"
+        "assert ctypes.CDLL('libcuda.so.1').cuInit(0) == 34\n"
+        "assert not importlib.util.find_spec('torch')\n"
+        "assert [name for _, name in socket.if_nameindex()] == ['lo']\n"
+        "open('written', 'w')\n"
+    )
+    with containers.start(client, images.toolchain(client), [tmp_path]) as container:
+        assert container.run(["python", "-c", checks], tmp_path) == 0
+        assert container.run(["sh", "-c", "exit 7"], tmp_path) == 7
+    assert (tmp_path / "written").stat().st_uid == os.getuid()
+
+
+@pytest.mark.docker
+def test_a_killed_task_leaves_no_container(client):
+    code = (
+        "import docker, pathlib, sys\n"
+        "from devtasks import containers\n"
+        "with containers.start(docker.from_env(), sys.argv[1], []) as container:\n"
+        "    container.run(['sh', '-c', f'echo {container.id}; sleep 600'], pathlib.Path('/'))\n"
+    )
+    command = [sys.executable, "-c", code, images.toolchain(client)]
+    with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True) as task:
+        wanted = {"id": task.stdout.readline().strip()}
+        assert client.api.containers(filters=wanted)
+        task.kill()
+    deadline = time.monotonic() + 120
+    while client.api.containers(all=True, filters=wanted):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+@pytest.mark.docker
+def test_an_image_is_rebuilt_exactly_when_its_inputs_change(client, monkeypatch):
+    built = []
+    monkeypatch.setattr(images, "_build", lambda client, tag, *_: built.append(tag))
+    monkeypatch.setattr(Requirements, "download", lambda self, machine, folder: folder.mkdir())
+    current = images.toolchain(client)
+    assert built == []
+    monkeypatch.setattr(Requirements, "read", lambda name: Requirements("apache-tvm==99\n"))
+    changed = images.toolchain(client)
+    assert built == [changed] and changed != current
