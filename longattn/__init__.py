@@ -9,6 +9,7 @@ __all__ = ["BlockSparse", "Graph", "Window", "attention"]
 # The build side lives in this package too, and runs where there is no torch. Where there is,
 # importing registers the operators, which exported programs rely on.
 if TYPE_CHECKING or _find_spec("torch"):
+    from longattn import distributed as distributed
     from longattn.functional import attention
     from longattn.patterns import BlockSparse, Graph, Window
 else:

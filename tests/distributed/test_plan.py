@@ -1,0 +1,36 @@
+"""The exchange, planned for more ranks than can be started here."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from longattn.distributed._halo import Reach, plan
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    lengths=st.lists(st.integers(0, 9), min_size=1, max_size=8),
+    sides=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=3),
+)
+def test_each_head_gets_exactly_the_rows_that_it_reaches(lengths, sides):
+    reaches = [Reach(slice(head, head + 1), *side) for head, side in enumerate(sides)]
+    whole = torch.arange(sum(lengths)).expand(1, len(sides), -1)
+    shards = whole.split(lengths, dim=2)
+    halos = [plan(lengths, rank, reaches) for rank in range(len(lengths))]
+    for rank, halo in enumerate(halos):
+        extended = torch.full((1, len(sides), halo.length), -1)
+        extended[:, :, halo.own] = shards[rank]
+        for owner, other in enumerate(halos):
+            sent = [piece.of(shards[owner]) for piece in other.lent if piece.rank == rank]
+            expected = [piece for piece in halo.borrowed if piece.rank == owner]
+            for piece, rows in zip(expected, sent, strict=True):
+                assert piece.of(extended).shape == rows.shape
+                piece.of(extended).copy_(rows)
+
+        queries = shards[rank][0, 0].tolist()
+        origin = sum(lengths[:rank]) - halo.own.start
+        for head, (before, after) in enumerate(sides):
+            reached = {key for query in queries for key in range(query - before, query + after + 1)}
+            wanted = {key - origin: key for key in reached if 0 <= key < sum(lengths)}
+            got = {row: key for row, key in enumerate(extended[0, head].tolist()) if key >= 0}
+            assert got == wanted
