@@ -14,6 +14,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: small enough to run under --device=emulated")
+    if config.getoption("--device") == "emulated":
+        from emulator.plugin import Emulation
+
+        config.pluginmanager.register(Emulation(), "emulator")
 
 
 def pytest_collection_modifyitems(config, items):
