@@ -1,0 +1,51 @@
+"""The global tokens of a batch, packed into as many slots as its fullest sample needs."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class GlobalTokens:
+    """Each sample's global tokens in order, then unused slots that point at other tokens."""
+
+    mask: torch.Tensor  # (batch, length) bool
+    positions: torch.Tensor  # (batch, slots) int64, without repeats in a row
+    used: torch.Tensor  # (batch, slots) bool
+
+    @staticmethod
+    def find(mask: torch.Tensor) -> "GlobalTokens | None":
+        """Return the tokens at which `mask` is true, or None if there are none."""
+        slots = int(mask.sum(dim=1).max()) if mask.numel() else 0
+        if slots == 0:
+            return None
+        positions = mask.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :slots]
+        return GlobalTokens(mask, positions, mask.gather(1, positions))
+
+    def take(self, states: torch.Tensor) -> torch.Tensor:
+        """Turn (batch, length, ...) into (batch, slots, ...), with zeros in unused slots."""
+        rows = states[self._samples(), self.positions]
+        used = self.used.reshape(self.used.shape + (1,) * (rows.ndim - 2))
+        return rows.masked_fill(~used, 0)
+
+    def add_(self, states: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Add the used (batch, slots, hidden) `rows` to their tokens' `states`, in place."""
+        rows = rows.masked_fill(~self.used[..., None], 0).to(states.dtype)
+        return states.index_put_((self._samples(), self.positions), rows, accumulate=True)
+
+    def seen_by(self, length: int, causal: bool) -> torch.Tensor:
+        """Return the slots that each token sees, to broadcast to (batch, length, slots)."""
+        if not causal:
+            return self.used[:, None, :]
+        tokens = torch.arange(length, device=self.positions.device)
+        return self.used[:, None, :] & (self.positions[:, None, :] <= tokens[:, None])
+
+    def sight(self, length: int, causal: bool) -> torch.Tensor:
+        """Return the tokens that each slot sees, to broadcast to (batch, slots, length)."""
+        if not causal:
+            return self.used[:, :, None]
+        tokens = torch.arange(length, device=self.positions.device)
+        return self.used[:, :, None] & (tokens <= self.positions[:, :, None])
+
+    def _samples(self) -> torch.Tensor:
+        return torch.arange(len(self.positions), device=self.positions.device)[:, None]

@@ -1,0 +1,185 @@
+"""What one Longformer layer computes, for the original module and for transformers' two.
+
+A local token takes one softmax over its window and the global tokens, with the ordinary
+projections. A global token attends to every token, with the `*_global` projections.
+Tensors here are (batch, length, heads, dim).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import dropout
+
+import longattn
+from longattn.compat import longformer
+from longattn.compat.longformer._global_tokens import GlobalTokens
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The settings and the tokens of one forward pass."""
+
+    reach: int
+    dilation: int | tuple[int, ...]
+    causal: bool
+    dropout_p: float
+    is_real: Tensor  # (batch, length)
+    is_local: Tensor  # (batch, length); real and not global
+    globals: GlobalTokens | None
+
+
+def attend(
+    projections: Any,
+    hidden: Tensor,
+    signs: Tensor | None,
+    *,
+    heads: int,
+    reach: int,
+    dilation: int | tuple[int, ...] = 1,
+    causal: bool = False,
+    dropout_p: float,
+    return_weights: bool,
+) -> tuple[Tensor, ...]:
+    """Return the output, then on request the local weights and any global ones.
+
+    `projections` holds the six linear layers. `signs` is (batch, length): negative is padding,
+    zero is local and positive is global.
+    """
+    _check_inputs(hidden, signs)
+    if signs is None:
+        signs, tokens = hidden.new_zeros(hidden.shape[:2]), None
+    else:
+        tokens = GlobalTokens.find(signs > 0)
+    call = _Call(reach, dilation, causal, dropout_p, signs >= 0, signs == 0, tokens)
+
+    def project(name: str, states: Tensor) -> Tensor:
+        return getattr(projections, name)(states).unflatten(-1, (heads, -1))
+
+    weights = []
+    local = project("query", hidden), project("key", hidden), project("value", hidden)
+    if return_weights:
+        output, local_weights = _local_with_weights(*local, call)
+        weights.append(local_weights)
+    else:
+        output = _local(*local, call)
+    del local
+    output = torch.where(call.is_local[..., None], output.flatten(2), 0)
+
+    if tokens is not None:
+        query = project("query_global", tokens.take(hidden))
+        key, value = project("key_global", hidden), project("value_global", hidden)
+        if return_weights or causal:
+            rows, global_weights = _global_with_weights(query, key, value, tokens, call)
+            weights.append(global_weights)
+        else:
+            everything = longattn.Window(None, None)
+            rows = _fused(query, key, value, everything, call, key_mask=call.is_real)
+        output = tokens.add_(output, rows.flatten(2))
+    return (output, *weights) if return_weights else (output,)
+
+
+def _check_inputs(hidden: Tensor, signs: Tensor | None) -> None:
+    if hidden.ndim != 3:
+        raise ValueError(
+            f"hidden_states must be (batch, length, hidden); got shape {tuple(hidden.shape)}."
+        )
+    if signs is None:
+        return
+    if signs.shape != hidden.shape[:2]:
+        raise ValueError(
+            f"attention_mask must have one entry for each token, {tuple(hidden.shape[:2])}; "
+            f"got shape {tuple(signs.shape)}."
+        )
+    if not signs.dtype.is_signed:
+        raise TypeError(
+            "attention_mask must be signed: negative is padding, zero is local and positive is "
+            f"global; got {signs.dtype}. For a mask of real tokens, pass mask.long() - 1."
+        )
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, window: longattn.Window, call: _Call, **masks: Any
+) -> Tensor:
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    output = longattn.attention(*heads_first, window, dropout_p=call.dropout_p, **masks)
+    return output.transpose(1, 2)
+
+
+def _local(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
+    """Attend from the local tokens. The other rows of the result mean nothing."""
+    window = longattn.Window(call.reach, 0 if call.causal else call.reach, call.dilation)
+    tokens = call.globals
+    if tokens is None or not call.causal:
+        is_global = None if tokens is None else tokens.mask
+        return _fused(query, key, value, window, call, key_mask=call.is_real, global_mask=is_global)
+
+    # `global_mask` would show later global tokens too. Instead, the window as a whole joins the
+    # earlier ones' softmax, with its log-sum-exp as its score.
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    near, lse = longattn.attention(
+        *heads_first, window, key_mask=call.is_local, dropout_p=call.dropout_p, return_lse=True
+    )
+    far_scores = _scores_of_global_keys(query, key, tokens, call)
+    shares = _softmax(torch.cat([lse.transpose(1, 2)[..., None], far_scores], dim=-1))
+    far = _sum_of_global_values(dropout(shares[..., 1:], call.dropout_p), value, tokens)
+    return (shares[..., :1] * near.transpose(1, 2) + far).to(value.dtype)
+
+
+def _local_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, call: _Call
+) -> tuple[Tensor, Tensor]:
+    """As `_local`, through stored weights, so that they carry the output's dropout and gradient."""
+    dilation = call.dilation
+    if isinstance(dilation, tuple):
+        dilation = torch.tensor(dilation, dtype=torch.int32, device=query.device)
+
+    def band_product(first: Tensor, second: Tensor, is_first_a_band: bool) -> Tensor:
+        return longformer.diagonaled_mm(
+            first.float(), second.float(), call.reach, dilation, is_first_a_band, 0, call.causal
+        )
+
+    is_local = call.is_local[:, :, None, None].expand(-1, -1, query.shape[2], 1)
+    visible = band_product(is_local, is_local, False) > 0
+    scores = band_product(query, key, False) * query.shape[-1] ** -0.5
+    scores = scores.masked_fill(~visible, -torch.inf)
+    slots = scores.shape[-1]
+    if call.globals is not None:
+        scores = torch.cat([_scores_of_global_keys(query, key, call.globals, call), scores], dim=-1)
+    weights = dropout(_softmax(scores).masked_fill(~is_local, 0), call.dropout_p)
+    output = band_product(weights[..., -slots:], value, True)
+    if call.globals is not None:
+        output = output + _sum_of_global_values(weights[..., :-slots], value, call.globals)
+    return output.to(value.dtype), weights.to(value.dtype)
+
+
+def _global_with_weights(
+    query: Tensor, key: Tensor, value: Tensor, tokens: GlobalTokens, call: _Call
+) -> tuple[Tensor, Tensor]:
+    """Attend from the global tokens; the weights are (batch, heads, slots, length)."""
+    visible = tokens.sight(key.shape[1], call.causal) & call.is_real[:, None, :]
+    scores = torch.einsum("bshd,blhd->bhsl", query * query.shape[-1] ** -0.5, key).float()
+    weights = _softmax(scores.masked_fill(~visible[:, None], -torch.inf))
+    weights = dropout(weights, call.dropout_p).to(value.dtype)
+    real_value = value.masked_fill(~call.is_real[:, :, None, None], 0)
+    return torch.einsum("bhsl,blhd->bshd", weights, real_value), weights
+
+
+def _scores_of_global_keys(query: Tensor, key: Tensor, tokens: GlobalTokens, call: _Call) -> Tensor:
+    """Return (batch, length, heads, slots) in float32, with -inf where a key is hidden."""
+    scaled_keys = tokens.take(key) * query.shape[-1] ** -0.5
+    scores = torch.einsum("blhd,bshd->blhs", query, scaled_keys).float()
+    return scores.masked_fill(~tokens.seen_by(query.shape[1], call.causal)[:, :, None], -torch.inf)
+
+
+def _sum_of_global_values(weights: Tensor, value: Tensor, tokens: GlobalTokens) -> Tensor:
+    return torch.einsum("blhs,bshd->blhd", weights.to(value.dtype), tokens.take(value))
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    """Softmax over the last axis in which a row of -inf gives zeros, and zero gradients."""
+    hidden = scores.isneginf()
+    lowest = torch.finfo(scores.dtype).min
+    return scores.masked_fill(hidden, lowest).softmax(dim=-1).masked_fill(hidden, 0)

@@ -1,0 +1,156 @@
+"""The classes that `patch` gives to Longformer's and LED's modules."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.led import modeling_led as led
+from transformers.models.longformer import modeling_longformer as longformer
+
+from longattn.compat.longformer._layer import attend
+
+
+class _Attention(torch.nn.Module):
+    """Replaces the forward pass of either model's self-attention; the two are the same."""
+
+    num_heads: int
+    one_sided_attn_window_size: int
+    dropout: float
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        is_index_masked: torch.Tensor | None = None,
+        is_index_global_attn: torch.Tensor | None = None,
+        is_global_attn: bool | None = None,
+        output_attentions: bool = False,
+    ) -> tuple[torch.Tensor, ...]:
+        """The three `is_` arguments only restate the signs of `attention_mask`."""
+        return attend(
+            self,
+            hidden_states,
+            attention_mask,
+            heads=self.num_heads,
+            reach=self.one_sided_attn_window_size,
+            dropout_p=self.dropout if self.training else 0.0,
+            return_weights=bool(output_attentions),
+        )
+
+
+class LongattnLongformerSelfAttention(_Attention, longformer.LongformerSelfAttention):
+    """Longformer's self-attention on longattn's kernels."""
+
+
+class LongattnLEDEncoderSelfAttention(_Attention, led.LEDEncoderSelfAttention):
+    """LED's encoder self-attention on longattn's kernels."""
+
+
+_ATTENTION_CLASSES: dict[type, type] = {
+    longformer.LongformerSelfAttention: LongattnLongformerSelfAttention,
+    led.LEDEncoderSelfAttention: LongattnLEDEncoderSelfAttention,
+}
+
+
+def _longformer_mask_row(
+    *, inputs_embeds: torch.Tensor, attention_mask: torch.Tensor, **unused: Any
+) -> torch.Tensor:
+    """Return additive (batch, 1, 1, length): the only row of its mask that Longformer reads."""
+    if attention_mask.shape != inputs_embeds.shape[:2]:
+        raise ValueError(
+            f"attention_mask must have the input's shape {tuple(inputs_embeds.shape[:2])} after "
+            f"padding to the window; got {tuple(attention_mask.shape)}."
+        )
+    row = inputs_embeds.new_zeros(attention_mask.shape)
+    is_padding = attention_mask.to(row.device) == 0
+    return row.masked_fill(is_padding, torch.finfo(row.dtype).min)[:, None, None, :]
+
+
+def _led_mask_row(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return led._prepare_4d_attention_mask_inverted(mask, dtype, tgt_len=1)
+
+
+def _with_helper(function: Any, name: str, helper: Callable[..., Any]) -> Any:
+    """Return a copy of `function` in which the global `name` means `helper`.
+
+    The models build their square mask in the middle of a long forward pass. This runs that very
+    code with one helper exchanged, and leaves transformers' own modules untouched.
+    """
+    if name not in function.__code__.co_names:
+        raise ImportError(
+            f"patch expects {function.__qualname__} to call {name}, and in transformers "
+            f"{transformers.__version__} it does not. Install transformers 5.27."
+        )
+    scope = {**function.__globals__, name: helper}
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copy, function)
+
+
+class _LinearLongformerModel(longformer.LongformerModel):
+    forward = _with_helper(
+        longformer.LongformerModel.forward, "create_bidirectional_mask", _longformer_mask_row
+    )
+
+
+class _LinearLEDEncoder(led.LEDEncoder):
+    forward = _with_helper(
+        led.LEDEncoder.forward, "_prepare_4d_attention_mask_inverted", _led_mask_row
+    )
+
+
+_ENCODER_CLASSES: dict[type, type] = {
+    longformer.LongformerModel: _LinearLongformerModel,
+    led.LEDEncoder: _LinearLEDEncoder,
+}
+
+
+@functools.cache
+def _encoder_class(original: type) -> type:
+    """Return `original` with a linear mask, under its own name, which `save_pretrained` records.
+
+    A user's subclass stays first in the method order, so its overrides still run.
+    """
+    linear = next(new for old, new in _ENCODER_CLASSES.items() if issubclass(original, old))
+    bases = (linear,) if original in _ENCODER_CLASSES else (original, linear)
+
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _new_encoder, (original,), self.__getstate__()
+
+    members = {"__module__": original.__module__, "__reduce_ex__": reduce}
+    return type(original.__name__, bases, members)
+
+
+def _new_encoder(original: type) -> object:
+    """Pickles of patched models refer to this function by name."""
+    return object.__new__(_encoder_class(original))
+
+
+def is_attention(module: torch.nn.Module) -> bool:
+    """Say whether `module` is either model's sliding-window self-attention, patched or not."""
+    return isinstance(module, tuple(_ATTENTION_CLASSES))
+
+
+def patched_class(module: torch.nn.Module) -> type | None:
+    """Return the class that `module` should have, or None if it needs no change."""
+    if isinstance(module, (_Attention, *_ENCODER_CLASSES.values())):
+        return None
+    if not isinstance(module, (*_ATTENTION_CLASSES, *_ENCODER_CLASSES)):
+        return None
+    name = type(module).__name__
+    if "forward" in vars(module):
+        raise ValueError(
+            f"patch cannot change a {name} whose forward has been replaced, as device_map and "
+            "offloading do. Patch the model first, then dispatch it."
+        )
+    if not is_attention(module):
+        return _encoder_class(type(module))
+    if type(module) not in _ATTENTION_CLASSES:
+        raise TypeError(
+            f"patch replaces only transformers' own self-attention classes; got the subclass "
+            f"{name}, whose changes would be lost. Call longattn.attention in it instead."
+        )
+    return _ATTENTION_CLASSES[type(module)]
