@@ -1,8 +1,9 @@
 """Checks of the arguments of `attention`. They read shapes and types, never a tensor's values."""
 
+import contextlib
 import numbers
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -90,9 +91,12 @@ def ids(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]
 
 def integer(name: str, value: Any) -> int:
     """Return any kind of integer but a bool as an int."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}. Use int().")
-    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    if not isinstance(value, bool):
+        if isinstance(value, int | torch.SymInt):
+            return cast(int, value)
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, got {value!r}. Use int().")
 
 
 def offset(q_offset: Any, queries: int, keys: int) -> int:

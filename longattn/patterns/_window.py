@@ -110,7 +110,7 @@ def _reach(name: str, value: Any) -> int | None:
     value = _checks.integer(name, value)
     if value < 0:
         raise ValueError(f"{name} must not be negative, got {value}. Use None for no bound.")
-    return int(value)
+    return value
 
 
 def _dilation(value: Any) -> int | tuple[int, ...]:
@@ -126,4 +126,4 @@ def _step(name: str, value: Any) -> int:
     value = _checks.integer(name, value)
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}. Use 1 for no gaps.")
-    return int(value)
+    return value

@@ -9,6 +9,13 @@ from tvm.tirx import transform
 
 from longattn._spec import CpuTarget
 
+#: LLVM would only copy the short loops over a row's tail, at a third of the compile time.
+_LLVM_OPTIONS = [
+    "-unroll-runtime:bool=false",
+    "-vectorize-loops:bool=false",
+    "-enable-nontrivial-unswitch:bool=false",
+]
+
 
 def compile_object(function: Any, target: CpuTarget) -> bytes:
     """Return the ELF object for one PrimFunc.
@@ -17,7 +24,12 @@ def compile_object(function: Any, target: CpuTarget) -> bytes:
     calling convention run. They are applied directly, which registers nothing in TVM.
     """
     llvm = tvm.target.Target(
-        {"kind": "llvm", "mtriple": f"{target.machine}-linux-gnu", "mcpu": target.llvm_cpu}
+        {
+            "kind": "llvm",
+            "mtriple": f"{target.machine}-linux-gnu",
+            "mcpu": target.llvm_cpu,
+            "cl-opt": _LLVM_OPTIONS,
+        }
     )
     module = tvm.IRModule({function.attrs["global_symbol"]: function})
     for step in (
