@@ -2,12 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 from invoke.context import Context
 from invoke.tasks import task
 
 from devtasks import building, engines, host, requirements, testing, venvs
 from devtasks import repro as reproducibility
+from longattn.compiler.cache import FOLDER_VARIABLE
 
 _ENGINE = {"engine": "docker or local. Default: Docker where an engine answers."}
 _WHEEL = {"wheel": "Use this wheel, and build none."}
@@ -32,7 +34,7 @@ def lock(c: Context, upgrade: bool = False) -> None:
 
 
 @task(
-    iterable=["target", "only", "cuda_arch"],
+    iterable=["target", "only", "cuda_arch", "kernel", "tuning"],
     auto_shortflags=False,
     help=_ENGINE
     | _SELECTION
@@ -40,6 +42,8 @@ def lock(c: Context, upgrade: bool = False) -> None:
         "cuda": "Include the CUDA kernels (the default, unless --target is given).",
         "cuda_arch": "Add machine code for a GPU architecture, such as sm_120. Repeatable.",
         "cuda_home": "Use the CUDA toolkit in this folder, not the pinned one.",
+        "kernel": "Add the kernel of your own that is in this file. Repeatable.",
+        "tuning": "Apply this tuning record after the committed ones. Repeatable.",
         "jobs": "How many kernels to compile at once. Default: one for each core.",
     },
 )
@@ -51,6 +55,8 @@ def build(
     cuda: bool = True,
     cuda_arch: Sequence[str] = (),
     cuda_home: str | None = None,
+    kernel: Sequence[str] = (),
+    tuning: Sequence[str] = (),
     jobs: str | None = None,
 ) -> None:
     """Compile the kernels that changed, and write the wheel to dist/."""
@@ -58,7 +64,19 @@ def build(
     flags = building.flags(target=target, only=only, cuda_arch=cuda_arch, jobs=jobs)
     flags += building.flags(cuda_home=[str(folder) for folder in toolkit])
     flags += ["--cuda"] * (cuda and not target)
-    building.build_wheel(engines.choose(engine), flags, toolkit)
+    kernels, records = ([host.existing_file(name) for name in names] for names in (kernel, tuning))
+    flags += building.flags(kernel=list(map(str, kernels)), tuning=list(map(str, records)))
+    outside = [file.parent for file in kernels + records if not file.is_relative_to(host.ROOT)]
+    building.build_wheel(engines.choose(engine), flags, toolkit + outside)
+
+
+@task
+def tune(c: Context) -> None:
+    """Search tiles on this machine. A pattern and flags go after `--`: try `-- --help`."""
+    variables = {"PYTHONPATH": str(host.ROOT), FOLDER_VARIABLE: str(building.cache_folder())}
+    command = ["python", "-m", "longattn", "tune", *host.passed_through()]
+    if status := venvs.develop().run(command, Path.cwd(), variables):
+        raise host.TaskError(f"The tuner stopped with status {status}. The reason is above.")
 
 
 @task(

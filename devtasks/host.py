@@ -61,6 +61,12 @@ def existing_folder(name: str) -> Path:
     return Path(name).resolve()
 
 
+def existing_file(name: str) -> Path:
+    if not Path(name).is_file():
+        raise TaskError(f"There is no file at {name}. Check the path.")
+    return Path(name).resolve()
+
+
 def passed_through() -> list[str]:
     """Return the arguments after `--`, as they were typed. Invoke would join them with spaces."""
     return sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []

@@ -57,7 +57,7 @@ class Project:
     def __init__(self, folder):
         self.root = folder
         self.cache = folder / "cache"
-        ignored = shutil.ignore_patterns("__pycache__", "_kernels", "records")
+        ignored = shutil.ignore_patterns("__pycache__", "_kernels", "tuning")
         shutil.copytree(CHECKOUT / "longattn", folder / "longattn", ignore=ignored)
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copyfile(CHECKOUT / name, folder / name)

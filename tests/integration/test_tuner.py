@@ -1,0 +1,164 @@
+"""`python -m longattn tune` with the real compiler and real child processes."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import children
+from support.project import BASELINE, CHECKOUT
+
+from longattn.compiler.cache import Cache
+
+EXAMPLE = CHECKOUT / "examples" / "pattern_conv.py"
+TUNE = ("-m", "longattn", "tune", f"--target={BASELINE}", "--seconds=0.05", "--threads=1")
+VARIABLES = {"LONGATTN_CACHE": str(Cache.default().folder)}
+
+# The default sleeps, so that the sound candidate wins whatever the machine is doing.
+FAULTY = """
+TILE = {"mode": "slow"}
+SPACE = {"mode": ["slow", "crash", "unwritten", "refused", "hang", "sound"]}
+
+def generate(name, target, mode):
+    from tvm.tirx.script import builder as T
+    from longattn.compiler.cpu.program import Function, loop
+
+    if mode == "refused":
+        raise ValueError("too many registers")
+    calls = {"slow": ("usleep", 50_000), "crash": ("raise", 11), "hang": ("sleep", 3600)}
+    with Function(name) as function:
+        x, out = (function.tensor(each, "float32", ("n",)) for each in ("x", "out"))
+        if mode in calls:
+            T.evaluate(T.call_extern("int32", *calls[mode]))
+        with loop(int(mode == "unwritten"), x.shape[0]) as at:
+            out[at] = x[at] * 2.0
+    return function.result
+
+def run(x):
+    from longattn import runtime
+    out = x.new_empty(len(x))
+    runtime.kernel("faulty")(x, out)
+    return out
+
+def reference(x):
+    return 2 * x
+"""
+
+
+def python(folder, *arguments, **options):
+    return children.run_python(*arguments, cwd=folder, **VARIABLES, **options)
+
+
+def interrupt_after(marker, folder, arguments):
+    """Run the tuner until it prints `marker`, then press Ctrl-C."""
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=children.environment(**VARIABLES),
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as tuner:
+        lines = []
+        for line in tuner.stderr:
+            lines.append(line)
+            if marker in line:
+                tuner.send_signal(signal.SIGINT)
+    assert tuner.returncode == 130, "".join(lines)
+    return "".join(lines)
+
+
+def test_failures_take_one_line_each_and_an_interrupted_search_resumes(tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    np.savez(tmp_path / "inputs.npz", x=np.arange(5, dtype=np.float32))
+    arguments = (*TUNE, "--kernel=faulty.py", "--inputs=inputs.npz", "--timeout=25", "-o", "r.json")
+
+    first = interrupt_after("[3/5]", tmp_path, arguments).splitlines()
+    assert first[2:] == [
+        "  [1/5] mode=crash: crashed: Segmentation fault",
+        "  [2/5] mode=unwritten: wrong result on faulty on inputs.npz: "
+        "result 0 at [0] is nan, not 0",
+        f"  [3/5] mode=refused: not built: Cannot compile {BASELINE} faulty: "
+        "ValueError: too many registers",
+        "Interrupted. Run the same command to resume.",
+    ]
+    assert not (tmp_path / "r.json").exists()
+
+    second = python(tmp_path, *arguments)
+    assert "resuming after 3 of 5" in second.stderr and "mode=crash" not in second.stderr
+    assert "[4/5] mode=hang: no answer within 25 s\n" in second.stderr
+    assert re.search(r"mode=sound .* chosen\n", second.stdout), second.stdout
+    assert re.search(r"mode=slow .* 1\.00x  default\n", second.stdout)
+    assert "Segmentation fault" in second.stdout
+
+    build = ("kernels", f"--target={BASELINE}", "--kernel=faulty.py", "--only=faulty")
+    python(tmp_path, "-m", "longattn.compiler", *build, "--tuning=r.json", "--output=built")
+    manifest = json.loads((tmp_path / "built" / "manifest.json").read_text())
+    assert "r.json" in manifest["tuning"]
+    assert manifest["libraries"][0]["kernels"] == {"faulty": {"mode": "sound"}}
+
+
+def test_the_example_kernel_is_built_loaded_and_tuned_on_its_own_indices(tmp_path):
+    build = ("kernels", f"--target={BASELINE}", f"--kernel={EXAMPLE}", "--only=pattern_conv")
+    python(tmp_path, "-m", "longattn.compiler", *build, "--output=built")
+    assert "agrees" in python(tmp_path, EXAMPLE, "conv.pt", LONGATTN_KERNELS="built").stdout
+
+    inputs = torch.load(tmp_path / "conv.pt")
+    torch.save(inputs | {"x": inputs["x"][..., :3, :21]}, tmp_path / "ragged.pt")
+    own = (*TUNE, f"--kernel={EXAMPLE}", "--space=rows=4", "--space=vectors=1")
+    tuned = python(tmp_path, *own, "--inputs=conv.pt", "--inputs=ragged.pt")
+    assert re.search(r"\[1/1\] rows=4 vectors=1: .* the default's speed", tuned.stderr)
+    record = json.loads((tmp_path / f"tuning-{BASELINE}.json").read_text())
+    assert record["measured"]["calls"] == ["pattern_conv on conv.pt", "pattern_conv on ragged.pt"]
+
+    inputs["channels"][5, 2] = 64
+    torch.save(inputs, tmp_path / "bad.pt")
+    refused = python(tmp_path, *own, "--inputs=bad.pt", check=False)
+    assert (refused.returncode, refused.stderr) == (
+        1,
+        "error: channels must be in 0..63, but [5, 2] is 64.\n",
+    )
+
+
+def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path):
+    np.save(tmp_path / "index.npy", np.random.default_rng(0).integers(-1, 90, (90, 5)))
+    tuned = python(tmp_path, *TUNE, "index.npy", "--pass=backward", "--trials=1", "-o", "r.json")
+    assert "the default's speed" in tuned.stderr
+    record = json.loads((tmp_path / "r.json").read_text())
+    assert (record["format"], record["target"]) == (1, BASELINE)
+    assert list(record["tiles"]) == ["gather_backward_float32"]
+    assert record["measured"]["calls"] == [
+        "index.npy, read as an index table, float32 1 x 12 x 90 x 64, backward"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["past_the_end.npy"], "index[1, 2] is 3"),
+        (["decreasing.npz"], "pointers[2] is 1"),
+        (["window:4", "--length=8", "--space=rows=77"], "--space must choose from"),
+        (["window:4", "--length=8", "--kv-heads=5"], "heads"),
+        (["--kernel=mine.py"], "--kernel with --inputs"),
+    ],
+)
+def test_bad_input_stops_the_tuner_before_any_build(
+    arguments, message, tmp_path, monkeypatch, capsys
+):
+    from longattn import __main__
+    from longattn._tuner.children import Bench
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(Bench, "build_default", lambda *_: pytest.fail("A build started."))
+    monkeypatch.setattr(sys, "argv", ["longattn", "tune", *arguments])
+    np.save("past_the_end.npy", [[0, 1, 2], [0, 1, 3], [0, 1, 2]])
+    np.savez("decreasing.npz", indptr=[0, 2, 1, 2], indices=[0, 1])
+    with pytest.raises(SystemExit, match="1"):
+        __main__.main()
+    assert message in capsys.readouterr().err
