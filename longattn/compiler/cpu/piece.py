@@ -5,13 +5,12 @@ enter as broadcast scalars, and one register-tile product serves every matrix pr
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from longattn.compiler.cpu.program import Array, Expr, Variable, index, let, loop, steps, when
+from longattn.compiler.cpu.program import Array, Expr, index, let, loop, steps, when
 from longattn.compiler.cpu.tiling import Chunk
 
 
@@ -21,8 +20,17 @@ class Piece:
     Score arrays have a row per key of the chunk, and a column per query of the tile.
     """
 
-    def __init__(self, chunk: Chunk, tile: Expr, first: Expr, last: Expr) -> None:
-        self.chunk, self.tile, self.first, self.last = chunk, tile, first, last
+    def __init__(
+        self,
+        chunk: Chunk,
+        tile: Expr,
+        slot: Expr,
+        keys: tuple[Expr, Expr],
+        idle: Callable[[], None],
+    ) -> None:
+        """`slot` numbers the tile's scratch. `idle` runs before each register tile."""
+        self.chunk, self.tile, self.slot, self.idle = chunk, tile, slot, idle
+        self.first, self.last = keys
         self.block, self.v = chunk.block, chunk.block.v
         self.columns = range(0, self.block.width, self.v.lanes)
 
@@ -42,6 +50,7 @@ class Piece:
         with loop(steps(self.last - self.first, height)) as group:
             t = let(self.first + group * height)
             source, target = rows.shifted(t), scores.shifted(t)
+            self.idle()
             sums = v.product(
                 v.zeros(height, len(self.columns)),
                 size,
@@ -60,6 +69,7 @@ class Piece:
             start = [[v.load(target, (r, c)) for c in self.columns] for r in range(height)]
             if decay is not None:
                 start = [[x * by for x, by in zip(row, decay, strict=True)] for row in start]
+            self.idle()
             sums = v.product(
                 start,
                 self.last - self.first,
@@ -129,19 +139,3 @@ class Piece:
 
     def _keep(self, visible: Expr, score: Expr) -> Expr:
         return T.Select(visible, score, self.v.splat(-math.inf))
-
-
-@contextmanager
-def pieces(chunk: Chunk) -> Iterator[Piece]:
-    """Loop over the tiles that see any of a chunk."""
-    with loop(chunk.block.tiles) as tile:
-        low, high = chunk.block.reach(tile)
-        lowest, highest = index(chunk.numbers[0]), index(chunk.numbers[chunk.count - 1])
-        with when(tirx.all(low <= highest, lowest < high)):
-            first, last = Variable(0), Variable(chunk.count)
-            with when(lowest < low):
-                first.set(chunk.rank(low))
-            with when(high <= highest):
-                last.set(chunk.rank(high))
-            with when(first.get() < last.get()):
-                yield Piece(chunk, tile, let(first.get()), let(last.get()))

@@ -19,7 +19,7 @@ Expr = Any  # A TVM expression, or a Python number that stands for one.
 #: Types that memory holds as plain bits. TVM miscompiles bfloat16 arithmetic on the CPU.
 _BITS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _CACHE_LINE = 64
-_WORKSPACE_BYTES = 4 << 20  # Reserved once per thread. Untouched pages cost nothing.
+_WORKSPACE_BYTES = 16 << 20  # Reserved once per thread. Untouched pages cost nothing.
 
 
 def index(value: Expr) -> Expr:
@@ -47,10 +47,10 @@ def unravel(flat: Expr, *sizes: Expr) -> list[Expr]:
 
 
 def loop(start: Expr, stop: Expr | None = None) -> Any:
-    """Count like `range`. LLVM is kept from unrolling: the generators do that themselves."""
+    """Count like `range`."""
     if stop is None:
         start, stop = 0, start
-    return T.serial(index(start), index(stop), unroll=False)
+    return T.serial(index(start), index(stop))
 
 
 def tasks(count: Expr) -> Any:
@@ -100,6 +100,15 @@ class Array:
     def shifted(self, *by: Expr) -> "Array":
         """Move the origin."""
         return Array(self.flat, self.dtype, self.shape, self.strides, let(self.position(by)))
+
+    def prefetch(self, *where: Expr) -> None:
+        """Start to bring a row into the second-level cache. No address is an error."""
+        start = let(self.position(where))
+        per_line = _CACHE_LINE * 8 // int("".join(filter(str.isdigit, self.dtype)))
+        with loop(steps(self.shape[-1], per_line)) as line:
+            address = T.address_of(self.flat[start + line * per_line])
+            hint = T.int32(0), T.int32(2), T.int32(1)  # To read, moderate locality, data.
+            T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address, *hint))
 
     def __getitem__(self, where: Expr | tuple[Expr, ...]) -> Expr:
         return self.flat[self.position(where)]

@@ -5,13 +5,14 @@ over jobs that touch different keys, in phases whose order is fixed: no atomics 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm.tirx.script import builder as T
 
 from longattn._spec import CpuTarget
 from longattn.compiler.cpu.attention import PITCH, Attention, Gradients, is_off, weight
-from longattn.compiler.cpu.piece import Piece, pieces
+from longattn.compiler.cpu.piece import Piece
 from longattn.compiler.cpu.program import (
     Array,
     Expr,
@@ -26,7 +27,8 @@ from longattn.compiler.cpu.program import (
     unravel,
     when,
 )
-from longattn.compiler.cpu.tiling import Block, Chunk, Lines, Shape
+from longattn.compiler.cpu.sweep import Sweep
+from longattn.compiler.cpu.tiling import Block, Lines, Shape
 from longattn.compiler.cpu.vector import Vectors
 
 
@@ -58,70 +60,67 @@ def generate(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
                         size = let(T.min(count - part * shape.block, shape.block))
                         queries, keys = (start, size, lines.dilation), (key_begin, key_end)
                         block = Block(problem, shape, space, (batch, head), queries, keys)
-                        chunk = Chunk(block, space, layout_size)
-                        _Backward(block, chunk, grads, space).run(fresh != 0)
+                        _Backward(block, layout_size, space, grads, fresh != 0).run()
     return function.result
 
 
-class _Backward:
+class _Backward(Sweep):
     """One block's inputs and running sums. Panels are transposed, rows are not."""
 
-    def __init__(self, block: Block, chunk: Chunk, grads: Gradients, space: Workspace) -> None:
-        self.block, self.chunk, self.grads = block, chunk, grads
-        self.problem, self.v = block.problem, block.v
+    def __init__(
+        self, block: Block, layout_size: Expr, space: Workspace, grads: Gradients, fresh: Expr
+    ) -> None:
+        """If `fresh`, no earlier phase has written the gradients of the block's queries."""
+        super().__init__(block, layout_size, space)
+        problem, chunk, self.grads, self.fresh = self.problem, self.chunk, grads, fresh
+        self.query_inputs = [problem.query, problem.out, grads.out]
+        self.query_outputs = [grads.query]
+        self.key_tensors = [problem.key, problem.value, grads.key, grads.value]
         tiles, width = block.most_tiles, block.width
         self.query_panel, self.grad_out_panel, self.grad_query_panel = (
             space.array((tiles, PITCH, width)) for _ in range(3)
         )
         self.query_rows, self.grad_out_rows = (space.array((tiles, width, PITCH)) for _ in range(2))
         self.lse, self.delta = (space.array((tiles, width)) for _ in range(2))
-        self.loaded = space.array((tiles,), "int32")
         self.weights, self.grad_scores = (space.array((chunk.capacity, width)) for _ in range(2))
         self.grad_keys, self.grad_values = (space.array((chunk.capacity, PITCH)) for _ in range(2))
         self.rows = space.array((width, PITCH))
 
-    def run(self, fresh: Expr) -> None:
-        """Handle the block. If `fresh`, no earlier phase has written its query gradients."""
-        v, problem, chunk = self.v, self.problem, self.chunk
+    def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
         sums = ((self.grad_keys, self.grads.key), (self.grad_values, self.grads.value))
-        with loop(self.block.tiles) as tile:
-            self.loaded[tile] = 0
-        with chunk.each():
-            for scratch, grad in sums:
-                with loop(chunk.count + self.block.shape.rows) as t:
-                    v.fill_row(scratch.at(t), grad.shape[3])
-            with pieces(chunk) as piece:
-                tile = piece.tile
-                with when(self.loaded[tile] == 0):
-                    self.load_queries(tile)
-                piece.score(self.weights, self.query_panel.at(tile))
-                grad_out = self.grad_out_panel.at(tile)
-                piece.multiply(self.grad_scores, chunk.values, grad_out, problem.value_size)
-                self.differentiate_softmax(piece)
-                grad_query = self.grad_query_panel.at(tile)
-                piece.accumulate(grad_query, self.grad_scores, chunk.keys, problem.size)
-                self.spread(piece, self.grad_keys, self.grad_scores, self.query_rows, problem.size)
-                self.spread(
-                    piece, self.grad_values, self.weights, self.grad_out_rows, problem.value_size
-                )
-            for scratch, grad in sums:
-                self.add_to_keys(grad, scratch)
-        with loop(self.block.tiles) as tile:
-            self.store_queries(tile, fresh)
+        for scratch, grad in sums:
+            with loop(self.chunk.count + self.block.shape.rows) as t:
+                self.v.fill_row(scratch.at(t), grad.shape[3])
+        visit_pieces()
+        for scratch, grad in sums:
+            with loop(self.chunk.count) as t:
+                key = self.block.key(self.chunk.numbers[t])
+                self.add_row(grad.at(self.block.batch, self.block.key_head, key), scratch.at(t))
 
-    def load_queries(self, tile: Expr) -> None:
+    def visit(self, piece: Piece) -> None:
+        size, value_size, slot = self.problem.size, self.problem.value_size, piece.slot
+        piece.score(self.weights, self.query_panel.at(slot))
+        piece.multiply(
+            self.grad_scores, self.chunk.values, self.grad_out_panel.at(slot), value_size
+        )
+        self.differentiate_softmax(piece)
+        piece.accumulate(self.grad_query_panel.at(slot), self.grad_scores, self.chunk.keys, size)
+        self.spread(piece, self.grad_keys, self.grad_scores, self.query_rows.at(slot), size)
+        self.spread(piece, self.grad_values, self.weights, self.grad_out_rows.at(slot), value_size)
+
+    def open_tile(self, tile: Expr, slot: Expr) -> None:
         v, block, problem, width = self.v, self.block, self.problem, index(self.block.width)
-        queries, grad_outs = self.query_rows.at(tile), self.grad_out_rows.at(tile)
+        queries, grad_outs = self.query_rows.at(slot), self.grad_out_rows.at(slot)
         live = block.live(tile)
         with loop(width) as lane:
-            where = block.batch, block.head, let(block.query(tile * block.width + lane))
+            where = block.row(tile, lane)
             lse = let(T.if_then_else(lane < live, problem.lse[where], T.float32(math.inf)))
             query, grad_out = queries.at(lane), grad_outs.at(lane)
 
             def switch_off() -> None:
                 v.fill_row(query, problem.size)
                 v.fill_row(grad_out, problem.value_size)
-                self.lse[tile, lane], self.delta[tile, lane] = math.inf, 0.0
+                self.lse[slot, lane], self.delta[slot, lane] = math.inf, 0.0
 
             def load() -> None:
                 v.read_row(query, problem.query.at(*where))
@@ -130,20 +129,19 @@ class _Backward:
                 v.read_row(grad_out, self.grads.out.at(*where))
                 v.read_row(self.rows.at(0), problem.out.at(*where))
                 dot = v.dot(self.rows.at(0), grad_out, problem.value_size)
-                self.lse[tile, lane] = lse
-                self.delta[tile, lane] = dot - self.grads.of_lse(*where)
+                self.lse[slot, lane] = lse
+                self.delta[slot, lane] = dot - self.grads.of_lse(*where)
 
             branch(is_off(lse), switch_off, load)
-        v.transpose_matrix(self.query_panel.at(tile), queries, width, problem.size)
-        v.transpose_matrix(self.grad_out_panel.at(tile), grad_outs, width, problem.value_size)
-        v.fill_row(self.grad_query_panel.at(tile), (problem.size + block.shape.rows) * block.width)
-        self.loaded[tile] = 1
+        v.transpose_matrix(self.query_panel.at(slot), queries, width, problem.size)
+        v.transpose_matrix(self.grad_out_panel.at(slot), grad_outs, width, problem.value_size)
+        v.fill_row(self.grad_query_panel.at(slot), (problem.size + block.shape.rows) * block.width)
 
     def differentiate_softmax(self, piece: Piece) -> None:
         """Turn scores into dropped weights, and the weights' gradients into the scores'."""
         v, problem = self.v, self.problem
-        lse = {c: let(v.load(self.lse, (piece.tile, c))) for c in piece.columns}
-        delta = {c: let(v.load(self.delta, (piece.tile, c))) for c in piece.columns}
+        lse = {c: let(v.load(self.lse, (piece.slot, c))) for c in piece.columns}
+        delta = {c: let(v.load(self.delta, (piece.slot, c))) for c in piece.columns}
 
         def sweep(dropping: bool, capped: bool) -> None:
             dropout = piece.dropout_factors() if dropping else None
@@ -153,7 +151,7 @@ class _Backward:
                 factor = dropout(t, column) if dropout else v.splat(1)
                 grad = p * v.fma(v.load(self.grad_scores, (t, column)), factor, -delta[column])
                 if capped:
-                    grad = grad * T.Select(problem.capped, problem.cap_slope(score), v.splat(1))
+                    grad = grad * problem.cap_slope(score)
                 v.store(self.grad_scores, (t, column), grad)
                 return p * factor
 
@@ -173,7 +171,6 @@ class _Backward:
     def spread(self, piece: Piece, sums: Array, weights: Array, rows: Array, size: Expr) -> None:
         """Add to each key's row of `sums` the weighted sum of the tile's `rows`."""
         v, shape, live = self.v, self.block.shape, self.block.live(piece.tile)
-        rows = rows.at(piece.tile)
 
         def strip(column: Expr, vectors: int) -> None:
             source = rows.shifted(0, column)
@@ -200,34 +197,25 @@ class _Backward:
             with loop(wide * shape.vectors, count) as step:
                 strip(let(step * v.lanes), 1)
 
-    def add_to_keys(self, grad: Array, sums: Array) -> None:
-        v, block = self.v, self.block
-        rows = grad.at(block.batch, block.key_head)
-        with loop(self.chunk.count) as t:
-            row, part = rows.at(block.key(self.chunk.numbers[t])), sums.at(t)
-            v.along(
-                row.shape[0], lambda d, n: v.store(row, d, v.load(row, d, n) + v.load(part, d), n)
+    def close_tile(self, tile: Expr, slot: Expr) -> None:
+        v, block, problem = self.v, self.block, self.problem
+        panel = self.grad_query_panel.at(slot)
+        v.transpose_matrix(self.rows, panel, problem.size, index(block.width), problem.scale)
+        with loop(block.live(tile)) as lane:
+            row, part = self.grads.query.at(*block.row(tile, lane)), self.rows.at(lane)
+            with when(is_off(self.lse[slot, lane])):
+                v.fill_row(part, problem.size)
+            branch(
+                self.fresh,
+                lambda: v.write_row(row, lambda d: v.load(part, d)),
+                lambda: self.add_row(row, part),
             )
 
-    def store_queries(self, tile: Expr, fresh: Expr) -> None:
-        v, block, problem = self.v, self.block, self.problem
-        loaded = let(self.loaded[tile] != 0)
-        with when(loaded):
-            panel = self.grad_query_panel.at(tile)
-            v.transpose_matrix(self.rows, panel, problem.size, index(block.width), problem.scale)
-        with loop(block.live(tile)) as lane:
-            query = block.query(tile * block.width + lane)
-            row, part = self.grads.query.at(block.batch, block.head, query), self.rows.at(lane)
-            live = let(T.if_then_else(loaded, T.Not(is_off(self.lse[tile, lane])), False))
+    def skip_tile(self, tile: Expr) -> None:
+        with when(self.fresh), loop(self.block.live(tile)) as lane:
+            row = self.grads.query.at(*self.block.row(tile, lane))
+            self.v.write_row(row, lambda d: self.v.splat(0))
 
-            def overwrite() -> None:
-                v.write_row(row, lambda d: T.Select(live, v.load(part, d), v.splat(0)))
-
-            def add() -> None:
-                with when(live):
-                    v.along(
-                        problem.size,
-                        lambda d, n: v.store(row, d, v.load(row, d, n) + v.load(part, d), n),
-                    )
-
-            branch(fresh, overwrite, add)
+    def add_row(self, row: Array, part: Array) -> None:
+        v = self.v
+        v.along(row.shape[0], lambda d, n: v.store(row, d, v.load(row, d, n) + v.load(part, d), n))

@@ -104,6 +104,10 @@ class Block:
         """Return the position of the block's query m."""
         return self.first + m * self.dilation
 
+    def row(self, tile: Expr, lane: Expr) -> tuple[Expr, Expr, Expr]:
+        """Return the batch, the head and the position of one of a tile's queries."""
+        return self.batch, self.head, let(self.query(tile * self.width + lane))
+
     def key(self, number: Expr) -> Expr:
         """Return the position of a key, given its number in the residue class."""
         return self.residue + index(number) * self.dilation
@@ -151,7 +155,10 @@ class Chunk:
 
     @contextmanager
     def each(self) -> Iterator[None]:
-        """Loop over the block's chunks, with each in scratch."""
+        """Loop over the block's chunks, with each in scratch. There is one at least, if empty.
+
+        No later chunk has a key numbered below `following`, which is huge after the last one.
+        """
         block, problem = self.block, self.block.problem
         cursor, entry, last_entry = Variable(block.low), Variable(0), Variable(0)
         with when(problem.listed):
@@ -161,17 +168,27 @@ class Chunk:
             row = let(head * rows + T.truncdiv(block.first, self._layout_size))
             entry.set(problem.pointers[row])
             last_entry.set(problem.pointers[row + 1])
-        with T.While(cursor.get() < block.high):
+        with T.While(cursor.get() <= _NOWHERE):
             self._count.set(0)
             branch(
                 problem.listed,
                 lambda: self._take_listed(cursor, entry, last_entry),
                 lambda: self._take_band(cursor),
             )
-            self.count = let(self._count.get())
-            with when(self.count > 0):
-                self._load()
-                yield
+            with when(cursor.get() >= block.high):
+                cursor.set(_NOWHERE + 1)
+            self.count, self.following = let(self._count.get()), let(cursor.get())
+            self._load()
+            yield
+
+    def between(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+        """Return the rows of the keys numbered `[low, high)`."""
+        first, last = Variable(0), Variable(self.count)
+        with when(index(self.numbers[0]) < low):
+            first.set(self.rank(low))
+        with when(high <= index(self.numbers[T.max(self.count - 1, 0)])):
+            last.set(self.rank(high))
+        return let(first.get()), let(last.get())
 
     def rank(self, number: Expr) -> Expr:
         """Return how many of the chunk's keys have a smaller number."""
@@ -200,8 +217,9 @@ class Chunk:
             self._take(start, stop)
             cursor.set(T.max(start, stop))
             entry.set(entry.get() + index(stop == end))
-        with when(entry.get() == last_entry.get()):
-            cursor.set(block.high)
+        upcoming = index(block.problem.indices[entry.get()]) * self._layout_size
+        upcoming = T.if_then_else(entry.get() < last_entry.get(), upcoming, block.high)
+        cursor.set(T.max(cursor.get(), let(upcoming)))
 
     def _take(self, start: Expr, stop: Expr) -> None:
         block = self.block
