@@ -13,12 +13,12 @@ def kernels(target: CpuTarget) -> list[Kernel]:
 def _attention(target: CpuTarget) -> list[Kernel]:
     wide = target.vector_bytes == 64
     rows, vectors = (8, 2) if wide else (4, 4) if target.registers == 32 else (4, 2)
-    tiled = {"vectors": vectors, "rows": rows, "chunk": 128, "block": 256}
+    tiled = {"vectors": vectors, "rows": rows, "chunk": 128, "block": 1024}
     tiled_space = {
         "vectors": (1, 2, 3, 4),
         "rows": (4, 6, 8, 12) if target.registers == 32 else (3, 4, 5, 6),
         "chunk": (64, 96, 128, 192, 256),
-        "block": (192, 256, 384, 512),
+        "block": (384, 768, 1024, 1536),
     }
     gather = {"rows": 8 if wide else 4, "vectors": 4}
     gather_space = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
