@@ -1,5 +1,6 @@
 """The toolchain and test images. A tag is a digest of the image's inputs."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -103,6 +104,7 @@ def _follow(events: Iterable[dict[str, Any]], tag: str) -> None:
             output += text
 
 
+@functools.cache
 def _base(client: Any) -> str:
     """Return the user's base image, or the pinned one, or a local stand-in for it."""
     chosen = os.environ.get(BASE_VARIABLE)
