@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -17,6 +16,15 @@ from longattn.compiler import sources
 from longattn.compiler.cache import Cache, make_key
 from longattn.compiler.errors import BuildError
 from longattn.compiler.targets import Target
+
+# Both longattn and tvm_ffi import torch if they can. Hiding it saves each worker seconds and
+# makes every machine alike. This is text because loading a function of ours would import longattn.
+_STARTUP = f"""
+import sys
+sys.modules.setdefault("torch", None)
+import {__name__}
+{__name__}._prepare_worker()
+"""
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ def compile_all(
     if not jobs:
         return
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(processes, len(jobs)), context, _prepare_worker) as pool:
+    with ProcessPoolExecutor(min(processes, len(jobs)), context, exec, (_STARTUP,)) as pool:
         pending = {pool.submit(_compile, job, job.key(), cache): i for i, job in enumerate(jobs)}
         try:
             for future in as_completed(list(pending)):
@@ -64,8 +72,6 @@ def compile_all(
 
 def _prepare_worker() -> None:
     signal.signal(signal.SIGINT, lambda *_: os._exit(1))  # The parent reports an interrupt.
-    # tvm_ffi imports torch if it can. Hiding it saves seconds, and makes every machine alike.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # With a driver or the stub in reach, TVM would also run NVRTC and discard the result.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -52,11 +52,11 @@ assert registered() == before
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_process_that_asks_for_a_build_imports_neither_tvm_nor_torch(tmp_path):
+def test_the_process_that_asks_for_a_build_never_imports_tvm(tmp_path):
     code = f"""
 import sys
 from longattn.compiler import backend
 backend.build_wheel({str(tmp_path)!r}, {{"target": {BASELINE!r}, "only": "tiled_forward_float32"}})
-assert not {{"tvm", "torch"}} & set(sys.modules)
+assert "tvm" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
