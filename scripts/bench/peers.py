@@ -1,4 +1,4 @@
-"""Other ways to compute window attention, each at its best. Masks are built beforehand.
+"""Window attention by us and by our peers, each at its best. Masks are built beforehand.
 
 Each function returns an `Attention` for one length, with `window` keys on each side.
 """
@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
-from harness import Call, fastest, with_gradients
+from harness import OURS, Call, fastest, race, with_gradients
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+import longattn
 
 #: Takes query, key and value as (batch, heads, length, size).
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+DENSE = "dense SDPA"
 CHUNKED_BLOCKS = (16, 32, 64, 128, 256)
 FLEX_BLOCKS = (16, 32, 64, 128)
 
@@ -28,6 +31,10 @@ def as_call(attention: Attention, inputs: list[Tensor], backward: bool) -> Call:
     return with_gradients(attention, *inputs) if backward else functools.partial(attention, *inputs)
 
 
+def pass_name(backward: bool) -> str:
+    return "forward and backward" if backward else "forward"
+
+
 def best_block(
     make: Callable[[int], Attention], blocks: Iterable[int], inputs: list[Tensor], backward: bool
 ) -> int:
@@ -36,7 +43,21 @@ def best_block(
     return fastest(variants, device=inputs[0].device)
 
 
+def race_dense(length: int, window: int, backward: bool, heads: int = 12) -> dict[str, float]:
+    """Return our time and that of dense SDPA."""
+    inputs = random_inputs(length, heads)
+    attentions = {OURS: ours(window), DENSE: dense_sdpa(length, window, inputs[0])}
+    calls = {name: as_call(attention, inputs, backward) for name, attention in attentions.items()}
+    return race(calls, seconds=0.6)
+
+
+def ours(window: int, dilation: int = 1) -> Attention:
+    return functools.partial(longattn.attention, pattern=longattn.Window(window, window, dilation))
+
+
 def dense_sdpa(length: int, window: int, like: Tensor) -> Attention:
+    if window >= length - 1:  # Every key is visible, and SDPA is faster with no mask.
+        return F.scaled_dot_product_attention
     positions = torch.arange(length, device=like.device)
     mask = _additive(_in_window(positions[:, None], positions, window), like)
     return functools.partial(F.scaled_dot_product_attention, attn_mask=mask)

@@ -7,8 +7,6 @@ import peers
 from harness import OURS, Figure, race, speedup
 from torch import Tensor
 
-import longattn
-
 #: (window each side, with backward): how many times as fast as the fastest peer we aim to be.
 TARGETS = {(256, False): 1.6, (256, True): 2.1, (64, False): 2.2, (64, True): 2.7}
 
@@ -18,7 +16,7 @@ def run(quick: bool) -> Iterator[Figure]:
     for (window, backward), target in TARGETS.items():
         attentions = contenders(inputs, window, backward, with_flex=not (quick or backward))
         calls = {name: peers.as_call(each, inputs, backward) for name, each in attentions.items()}
-        case = f"Window {window}, {'forward and backward' if backward else 'forward'}"
+        case = f"Window {window}, {peers.pass_name(backward)}"
         yield speedup(case, race(calls, seconds=8), at_least=target)
 
 
@@ -27,9 +25,9 @@ def contenders(
 ) -> dict[str, peers.Attention]:
     shape = (inputs[0].shape[2], window, inputs[0])
     attentions: dict[str, peers.Attention] = {
-        OURS: functools.partial(longattn.attention, pattern=longattn.Window(window, window)),
+        OURS: peers.ours(window),
         "sliding chunks": peers.sliding_chunks(window),
-        "dense SDPA": peers.dense_sdpa(*shape),
+        peers.DENSE: peers.dense_sdpa(*shape),
     }
     blocked = {"chunked SDPA": (peers.chunked_sdpa, peers.CHUNKED_BLOCKS)}
     if with_flex:
