@@ -116,7 +116,8 @@ def fine_tune(model: Any, documents: torch.Tensor, mask_id: int, steps: int) -> 
 def language_reference() -> str:
     from pydoc_data.topics import topics
 
-    return "\n".join(topics[name] for name in ("objects", "execmodel", "types", "compound"))
+    chapters = (topics[name] for name in ("objects", "execmodel", "types", "compound"))
+    return " ".join(" ".join(chapters).split())  # Undoes the line wrapping and indentation.
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -4,19 +4,24 @@ Importing this module registers `attn_implementation="longattn"`. Longformer and
 that mechanism: pass them to `patch`.
 """
 
-try:
-    from transformers import AttentionInterface, AttentionMaskInterface
-except ImportError as error:
-    raise ImportError(
-        f"longattn.hf needs transformers 5.27 or later ({error}). "
-        "Install it with: pip install --upgrade transformers"
-    ) from error
+# ruff: noqa: E402  The version is checked before our modules reach into transformers.
+_OLDEST = (5, 20)
+_NEEDS = "longattn.hf needs transformers {}.{} or later".format(*_OLDEST)
 
-from longattn.hf._attention import attention_forward
-from longattn.hf._mask import build_mask
+try:
+    import transformers
+except ImportError as error:
+    raise ImportError(f"{_NEEDS} ({error}). Run: pip install transformers") from error
+if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+    raise ImportError(
+        f"{_NEEDS}; got {transformers.__version__}. Run: pip install --upgrade transformers"
+    )
+
+from longattn.hf._attention import attention_forward as _attention_forward
+from longattn.hf._mask import build_mask as _build_mask
 from longattn.hf._patch import patch
 
 __all__ = ["patch"]
 
-AttentionInterface.register("longattn", attention_forward)
-AttentionMaskInterface.register("longattn", build_mask)
+transformers.AttentionInterface.register("longattn", _attention_forward)
+transformers.AttentionMaskInterface.register("longattn", _build_mask)

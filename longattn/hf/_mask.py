@@ -31,6 +31,10 @@ class Mask:
     # `generate` hands a finished mask back to transformers, which reads `ndim` and `shape`.
     ndim = 4
 
+    def contiguous(self) -> "Mask":
+        """Some releases of `generate` call this on every mask."""
+        return self
+
     def _refuse(self, *operands: object) -> NoReturn:
         raise refusal(_USED_AS_A_TENSOR)
 

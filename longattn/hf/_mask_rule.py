@@ -23,9 +23,11 @@ _ANY_OF = hf.or_masks().__code__
 _RECENT_KEYS = hf.sliding_window_overlay(1).__code__
 _NEARBY_KEYS = hf.sliding_window_bidirectional_overlay(1).__code__
 _SAME_DOCUMENT = hf.packed_sequence_mask_function(_NO_IDS).__code__
-_BY_POSITION_IDS = hf.remap_positions_for_packed_sequence(hf.causal_mask_function, _NO_IDS).__code__
 _SAME_BLOCK = hf.blockwise_overlay(_NO_IDS).__code__
 _SAME_CHUNK = hf.chunked_overlay(1, _NO_IDS).__code__
+# transformers 5.20, the last release for Python 3.10, does not have this node.
+_remap = getattr(hf, "remap_positions_for_packed_sequence", None)
+_BY_POSITION_IDS = _remap(hf.causal_mask_function, _NO_IDS).__code__ if _remap else object()
 
 
 class Rule(NamedTuple):

@@ -1,11 +1,17 @@
 """Whatever model is loaded under our name gives eager's results, or an error that says why not."""
 
+import runpy
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers as tf
 from support import models
 from support.models import assert_same, padded_batch, results
 from transformers import masking_utils
+
+import longattn.hf
 
 REFUSED = 'attn_implementation="longattn" cannot honour'
 
@@ -165,3 +171,12 @@ def test_mask_cannot_be_mistaken_for_a_dense_one(use):
     mask = masking_utils.create_causal_mask(config, torch.zeros(1, 8, 32), None, None)
     with pytest.raises((ValueError, AttributeError), match=REFUSED):
         use(mask, torch.zeros(1, 1, 8, 8))
+
+
+@pytest.mark.parametrize(
+    "found", [None, SimpleNamespace(__version__="4.57.1")], ids=["none", "old"]
+)
+def test_import_says_which_transformers_it_needs(found, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", found)
+    with pytest.raises(ImportError, match=r"needs transformers 5\.20 or later.*pip install"):
+        runpy.run_path(longattn.hf.__file__)

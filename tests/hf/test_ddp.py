@@ -1,14 +1,13 @@
 """DistributedDataParallel training of a patched model, in two processes on loopback."""
 
 import copy
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 import transformers as tf
-from support import models
+from support import children, models
 
 WORKER = Path(__file__).with_name("ddp_worker.py")
 #: For each step, the number of global tokens on each rank.
@@ -22,7 +21,7 @@ def make_batch(global_tokens, seed):
 
 
 def run_ranks(folder):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = children.environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     commands = [[sys.executable, WORKER, str(rank), folder] for rank in range(2)]
     ranks = [subprocess.Popen(command, env=environment) for command in commands]
     try:

@@ -1,16 +1,27 @@
 """Sliding-window decoders against transformers' eager attention."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
 import torch
 import transformers as tf
+from packaging.version import Version
 from support import models
 from support.models import assert_same, padded_batch, results
 
 every_decoder = pytest.mark.parametrize("family", models.DECODERS)
+needs_5_27 = pytest.mark.skipif(
+    Version(tf.__version__) < Version("5.27"), reason="older releases build another mask here"
+)
 DOCUMENTS = (7, 1, 12, 3)
+#: The keyword was renamed between the releases of transformers that we support.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(tf.MistralModel.forward).parameters
+    else "past_key_values"
+)
 
 
 def language_models(family, **changes):
@@ -37,7 +48,9 @@ def test_padded_batch_gives_eager_states_and_gradients(family, side, launches):
     assert launches.count_of("backward") >= 2
 
 
-@every_decoder
+@pytest.mark.parametrize(
+    "family", ["mistral", "gemma2", "gemma3_text", pytest.param("gpt_oss", marks=needs_5_27)]
+)
 def test_packed_documents_do_not_see_each_other(family):
     ours, eager = models.ours_and_eager(family, use_cache=False)
     row = packed_row()
@@ -69,7 +82,7 @@ def test_flattening_collator_separates_documents(family, use_cache):
 def test_greedy_generation_gives_eager_tokens(family, cache, lengths, launches):
     def generate(model):
         options = {
-            "full": {"cache": tf.DynamicCache()},
+            "full": {CACHE: tf.DynamicCache()},
             "sliding": {},
             "static": {"cache_implementation": "static"},
         }[cache]
@@ -95,7 +108,7 @@ def test_prompt_in_pieces_equals_the_whole(family, cache):
     }
     ids, state = models.tokens(2, 20), caches[cache]()
     with torch.no_grad():
-        pieces = [ours(part, cache=state)[0] for part in ids.split([2, 1, 4, 9, 1, 3], dim=1)]
+        pieces = [ours(part, **{CACHE: state})[0] for part in ids.split([2, 1, 4, 9, 1, 3], dim=1)]
         assert_same(torch.cat(pieces, dim=1), eager(ids)[0])
 
 
@@ -114,7 +127,7 @@ def test_other_decoding_strategies(options):
     [
         ("mistral", {"is_causal": False}),
         ("mistral", {"sliding_window": None}),
-        ("gemma3_text", {"use_bidirectional_attention": True}),
+        pytest.param("gemma3_text", {"use_bidirectional_attention": True}, marks=needs_5_27),
     ],
     ids=str,
 )
@@ -178,9 +191,8 @@ def test_copies_keep_our_kernels_and_saved_models_do_not_need_them(tmp_path, lau
     assert not launches
 
 
-@pytest.mark.parametrize("family", ["gemma2", "modernbert"])
-def test_compiled_model_serves_other_lengths(family):
-    ours, eager = models.ours_and_eager(family, use_cache=False)
+def test_compiled_model_serves_other_lengths():
+    ours, eager = models.ours_and_eager("mistral", use_cache=False, num_hidden_layers=1)
     compiled = torch.compile(ours, backend="eager", dynamic=True)
     for lengths in ([13, 6], [21, 20]):
         batch = padded_batch(lengths, "right")

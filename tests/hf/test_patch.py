@@ -2,13 +2,11 @@
 
 import copy
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers as tf
-from support import models
+from support import children, models
 from support.models import assert_same, results
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
@@ -157,7 +155,7 @@ def test_pickle_loads_in_a_process_that_never_patched(tmp_path):
         "model, batch, expected = torch.load(sys.argv[1], weights_only=False)\n"
         "torch.testing.assert_close(model(**batch)[0], expected, rtol=0, atol=1e-4)\n"
     )
-    subprocess.run([sys.executable, "-c", program, tmp_path / "model.pt"], check=True)
+    children.run_python("-c", program, tmp_path / "model.pt")
 
 
 def test_patch_keeps_parameters_and_can_be_repeated():

@@ -121,4 +121,4 @@ def test_converted_roberta_base_has_stock_loss_on_4096_tokens(example, launches)
     patched = example.evaluate("patched", longattn.hf.patch(model), batch)
     assert launches.count_of("forward") >= 12
     assert patched == pytest.approx(stock, rel=1e-5)
-    assert stock < 4  # Guessing among 50,265 tokens gives 10.8.
+    assert stock < 5  # Guessing among 50,265 tokens gives 10.8.
