@@ -4,13 +4,22 @@ from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["BlockSparse", "Graph", "Window", "attention"]
+__all__ = [
+    "BlockSparse",
+    "BlockSparseLinear",
+    "Graph",
+    "Window",
+    "attention",
+    "block_sparse_linear",
+]
 
 # The build side lives in this package too, and runs where there is no torch. Where there is,
 # importing registers the operators, which exported programs rely on.
 if TYPE_CHECKING or _find_spec("torch"):
     from longattn import distributed as distributed
+    from longattn._linear import BlockSparseLinear, block_sparse_linear
     from longattn.functional import attention
+    from longattn.ops import slots as _slots  # noqa: F401
     from longattn.patterns import BlockSparse, Graph, Window
 else:
 

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 #: Raised whenever a kernel's arguments or the thread shim's entry points change.
 ABI = 1
 MAX_HEAD_SIZE = 256
+#: The head size of the slot products, which keep no row in registers.
+MAX_PRODUCT_SIZE = 1024
 #: Positions are 32-bit inside the kernels, and sums of two must not overflow.
 MAX_LENGTH = 2**30 - 1
 

@@ -21,7 +21,7 @@ _NO_SEED = torch.empty(0, dtype=torch.int64, device="cpu")
 _NO_LIST = (torch.empty(0, dtype=torch.int32, device="cpu"),) * 2
 NO_GRAD_LSE = torch.empty(0, 0, 0, dtype=torch.float32, device="cpu")
 
-SUFFIX = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+SUFFIX = {getattr(torch, name): name for name in ("float32", "float64", "float16", "bfloat16")}
 
 
 @functools.lru_cache(maxsize=256)

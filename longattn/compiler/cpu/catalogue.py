@@ -1,13 +1,14 @@
 """Every CPU kernel, with its default tile for each target."""
 
 from longattn._spec import CpuTarget, Kernel
+from longattn.compiler.cpu import product_catalogue
 
 _PACKAGE = "longattn.compiler.cpu"
 
 
 def kernels(target: CpuTarget) -> list[Kernel]:
     """Return the kernels of one target's library."""
-    return [*_attention(target)]
+    return [*_attention(target), *product_catalogue.kernels(target)]
 
 
 def _attention(target: CpuTarget) -> list[Kernel]:

@@ -1,0 +1,21 @@
+"""`torch.autocast` for our products, which it treats as it treats `torch.matmul`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
+    """Convert floating-point tensors other than float64 if autocast is on for their device."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    return tuple(None if tensor is None else _convert(tensor) for tensor in tensors)
+
+
+def _convert(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

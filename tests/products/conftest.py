@@ -1,0 +1,1 @@
+from support.products import launches  # noqa: F401

@@ -1,0 +1,309 @@
+import copy
+import io
+import math
+
+import pytest
+import torch
+from support.products import DTYPES, LAYOUTS, assert_close, assert_matches, random
+from torch import nn
+from torch.nn.functional import linear
+from torch.nn.utils import prune
+
+from longattn import BlockSparseLinear, block_sparse_linear
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse BSR tensor support is in beta")
+
+
+def block_mask(grid, block, density=0.4):
+    """Return a mask of whole blocks, whose second block row and column are empty."""
+    kept = torch.rand(grid, generator=torch.Generator().manual_seed(0)) < density
+    kept[:1, :1] = density > 0
+    kept[1:2], kept[:, 1:2] = False, False
+    return kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+
+
+def sparse_weight(grid=(3, 4), block=(2, 3), density=0.4, **options):
+    mask = block_mask(grid, block, density)
+    dense = random(*mask.shape, **options)
+    return (dense * mask.to(dense.device)).to_sparse_bsr(block)
+
+
+def bsr(pointers, columns, blocks, shape):
+    return torch.sparse_bsr_tensor(pointers, columns, blocks, shape, check_invariants=False)
+
+
+def densify(pointers, columns, blocks, shape):
+    """Place the blocks with ordinary differentiable operations. Repeated ones add up."""
+    _, height, width = blocks.shape
+    rows = torch.repeat_interleave(pointers.cpu().long().diff())
+    grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)
+    placed = grid.index_put((rows, columns.cpu().long()), blocks, accumulate=True)
+    return placed.transpose(1, 2).reshape(shape)
+
+
+def check(leading, weight, view=lambda x: x):
+    """Check the layer, which unlike a sparse tensor hands back its blocks' gradient untouched."""
+    options = {"dtype": weight.dtype, "device": weight.device}
+    indices = weight.crow_indices(), weight.col_indices()
+    bias = random(weight.shape[0], **options)
+    layer = BlockSparseLinear(weight, bias)
+    assert_matches(
+        lambda x, blocks, bias: torch.func.functional_call(
+            layer, {"blocks": blocks, "bias": bias}, x
+        ),
+        lambda x, blocks, bias: linear(x, densify(*indices, blocks, weight.shape), bias),
+        view(random(*leading, weight.shape[1], **options)),
+        view(weight.values()),
+        view(bias[None])[0],
+    )
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_dtypes(device, dtype, rows):
+    check((rows,), sparse_weight((3, 4), (9, 20), dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 33, 100])
+@pytest.mark.parametrize("block", [(1, 1), (1, 17), (16, 1), (3, 5), (8, 8), (32, 32), (41, 70)])
+def test_block_shapes(device, block, rows):
+    check((rows,), sparse_weight((5, 6), block, device=device))
+
+
+def test_rows_from_0_to_70(device):
+    weight = sparse_weight((4, 5), (8, 16), device=device)
+    for rows in range(71):
+        check((rows,), weight)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("leading", "grid", "block", "density"),
+    [
+        ((), (3, 4), (2, 3), 0.4),
+        ((2, 1, 3), (3, 4), (2, 3), 0.4),
+        ((2, 0), (3, 4), (2, 3), 0.4),
+        ((40,), (3, 4), (2, 3), 0.0),
+        ((40,), (1, 1), (37, 50), 1.0),
+        ((17,), (9, 70), (1, 1), 0.7),
+    ],
+)
+def test_unusual_shapes(device, leading, grid, block, density):
+    check(leading, sparse_weight(grid, block, density, device=device))
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (4, 0)])
+def test_a_weight_with_no_rows_or_no_columns(device, shape):
+    pointers = torch.zeros(shape[0] // 2 + 1, dtype=torch.int64)
+    check((40,), bsr(pointers, pointers[:0], torch.zeros(0, 2, 2), shape).to(device))
+
+
+def test_more_inputs_than_a_panel_holds(device):
+    check((40,), sparse_weight((2, 13000), (2, 8), 0.002, device=device))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(device, layout):
+    check((5,), sparse_weight((3, 4), (4, 16), device=device), LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_without_autograd(device, layout):
+    weight, view = sparse_weight((3, 4), (4, 16), device=device), LAYOUTS[layout]
+    x, bias = random(5, 64, device=device), random(1, 12, device=device)
+    out = block_sparse_linear(view(x), weight, view(bias)[0])
+    assert torch.equal(out, block_sparse_linear(x, weight, bias[0]))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_gradients_through_a_sparse_tensor(device, index_dtype):
+    weight = sparse_weight(device=device)
+    indices = weight.crow_indices().to(index_dtype), weight.col_indices().to(index_dtype)
+    assert_matches(
+        lambda x, blocks: block_sparse_linear(x, bsr(*indices, blocks, weight.shape)),
+        lambda x, blocks: linear(x, densify(*indices, blocks, weight.shape)),
+        random(5, 12, device=device),
+        weight.values(),
+    )
+
+
+def test_a_sparse_leaf_gets_a_dense_gradient(device):
+    weight, x = sparse_weight(device=device).requires_grad_(), random(1, 12, device=device)
+    for _ in range(2):
+        block_sparse_linear(x.expand(5, 12), weight).sum().backward()
+    assert_close(weight.grad, 10 * x.cpu().double() * block_mask((3, 4), (2, 3)))
+
+
+def test_a_transposed_bsc_weight(device):
+    dense = sparse_weight(device=device).to_dense()
+    x = random(5, 12, device=device)
+    out = block_sparse_linear(x, dense.T.contiguous().to_sparse_bsc((3, 2)).t())
+    assert_close(out, linear(x.cpu().double(), dense.cpu().double()))
+
+
+def test_unsorted_and_repeated_blocks(device):
+    indices = torch.tensor([0, 3, 4]), torch.tensor([2, 0, 2, 1])
+    check((5,), bsr(*indices, random(4, 2, 3), (4, 9)).to(device))
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_inputs_that_no_block_meets_are_never_read(device, rows):
+    weight, x = sparse_weight(device=device), random(rows, 12, device=device)
+    expected = block_sparse_linear(x, weight)
+    x[:, 3:6] = math.nan
+    assert torch.equal(block_sparse_linear(x, weight), expected)
+
+
+def test_double_backward(device):
+    layer = BlockSparseLinear(sparse_weight(dtype=torch.float64, device=device))
+    x = random(3, 12, dtype=torch.float64, device=device).requires_grad_()
+
+    def product(x, blocks):
+        return torch.func.functional_call(layer, {"blocks": blocks}, x)
+
+    assert torch.autograd.gradgradcheck(product, (x, layer.blocks))
+
+
+def test_autocast(device):
+    layer = BlockSparseLinear(sparse_weight(device=device), random(6, device=device))
+    x = random(5, 12, device=device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = layer(x)
+    out.sum().backward()
+    assert layer.blocks.grad.dtype == torch.float32
+    assert torch.equal(out, layer.bfloat16()(x.bfloat16()))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rows", [0, 1, 40])
+@pytest.mark.parametrize(
+    ("pointers", "columns", "message"),
+    [
+        ([0, 3, 2, 3], [0, 1, 2], r"must not decrease, got crow_indices\[2\] = 2 after 3"),
+        ([0, -(2**63), 2, 3], [0, 1, 2], r"must not decrease, got crow_indices\[1\]"),
+        ([1, 1, 2, 3], [0, 1, 2], r"start at 0, got crow_indices\[0\] = 1"),
+        ([0, 1, 2, 4], [0, 1, 2], r"number of blocks, 3, got crow_indices\[3\] = 4"),
+        ([0, 1, 2, 3], [0, 4, 2], r"from 0 to 3, got col_indices\[1\] = 4"),
+        ([0, 1, 2, 3], [0, 1, -1], r"col_indices\[2\] = -1"),
+        ([0, 1, 2, 3], [2**32, 1, 2], r"col_indices\[0\] = 4294967296"),
+        ([0, 1, 3], [0, 1, 2], r"crow_indices \(3,\)"),
+        ([0, 1, 2, 3], [0, 1], r"col_indices \(2,\)"),
+    ],
+)
+def test_bad_indices_are_refused(device, launches, pointers, columns, message, rows):
+    indices = (torch.tensor(values, device=device) for values in (pointers, columns))
+    layer = BlockSparseLinear(sparse_weight(device=device))
+    layer.blocks = nn.Parameter(torch.ones(3, 2, 3, device=device))
+    layer.crow_indices, layer.col_indices = indices
+    with pytest.raises(ValueError, match=message):
+        layer(torch.ones(rows, 12, device=device))
+    assert not launches
+
+
+@pytest.mark.emulated
+def test_edited_indices_are_followed_and_checked(device):
+    weight = bsr(torch.tensor([0, 1]), torch.tensor([0]), torch.ones(1, 1, 1), (1, 3)).to(device)
+    x = torch.tensor([5.0, 6.0, 7.0], device=device)
+    assert block_sparse_linear(x, weight).item() == 5
+    weight.col_indices().data[0] = 2
+    assert block_sparse_linear(x, weight).item() == 7
+    weight.col_indices()[0] = 3
+    with pytest.raises(ValueError, match=r"col_indices\[0\] = 3"):
+        block_sparse_linear(x, weight)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("name", ["crow_indices", "col_indices"])
+def test_an_edit_that_torch_cannot_see_never_gives_a_number(device, name, rows):
+    """The CPU raises. CUDA does not wait for the host, and marks the results with NaN."""
+    layer = BlockSparseLinear(torch.ones(2, 2, device=device).to_sparse_bsr(1))
+    x = torch.ones(rows, 2, device=device)
+    out = layer(x)
+    getattr(layer, name).data[1] = 10**9
+    for call in lambda: layer(x), lambda: torch.autograd.grad(out.sum(), layer.blocks)[0]:
+        try:
+            assert call().isnan().any()
+        except ValueError as error:
+            assert "1000000000" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"weight": lambda w: w.to_dense()}, TypeError, "sparse_bsr, got torch.strided"),
+        ({"weight": lambda w: None}, TypeError, "got NoneType"),
+        ({"weight": lambda w: w.to(torch.int32)}, TypeError, "got torch.int32"),
+        ({"weight": lambda w: torch.ones(2, 2, 2).to_sparse_bsr(1)}, ValueError, r"\(2, 2, 2\)"),
+        ({"x": lambda x: x.T}, ValueError, r"\(\.\.\., 12\) .* got \(12, 5\)"),
+        ({"x": lambda x: x[0, 0]}, ValueError, r"got \(\)"),
+        ({"x": lambda x: x.tolist()}, TypeError, "x must be a tensor, got list"),
+        ({"x": lambda x: x.double()}, TypeError, "got torch.float64"),
+        ({"x": lambda x: x.to_sparse()}, TypeError, "torch.sparse_coo"),
+        ({"x": lambda x: x.to("meta")}, ValueError, "weight's device, cpu, got meta"),
+        ({"bias": lambda b: b[:5]}, ValueError, r"shape \(6,\), got \(5,\)"),
+        ({"bias": lambda b: b.half()}, TypeError, "bias must be .* got torch.float16"),
+        ({"bias": lambda b: 1.0}, TypeError, "bias must be a tensor, got float"),
+    ],
+)
+def test_bad_input_is_refused_before_any_launch(launches, change, error, message):
+    arguments = {"x": random(5, 12), "weight": sparse_weight(), "bias": random(6)}
+    arguments |= {name: edit(arguments[name]) for name, edit in change.items()}
+    with pytest.raises(error, match=message):
+        block_sparse_linear(**arguments)
+    assert not launches
+
+
+def pruned_linear(device, bias=True):
+    dense = nn.Linear(12, 6, bias=bias, device=device)
+    return prune.custom_from_mask(dense, "weight", block_mask((3, 4), (2, 3)).to(device))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_converted_layer_trains_like_the_pruned_one(device, bias):
+    dense = pruned_linear(device, bias)
+    with torch.no_grad():
+        dense.weight_orig.mul_(2)  # `dense.weight` is stale until the next forward.
+    sparse = BlockSparseLinear.from_linear(dense, (2, 3))
+    assert sparse.blocks.numel() == dense.weight_mask.sum()
+    x, target = random(9, 12, device=device), random(9, 6, device=device)
+    for layer in dense, sparse:
+        optimizer = torch.optim.Adam(layer.parameters(), lr=0.05)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (layer(x) - target).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(sparse(x), dense(x))
+    torch.testing.assert_close(sparse.weight.to_dense(), dense.weight)
+
+
+def test_a_frozen_layer_stays_frozen():
+    layer = BlockSparseLinear.from_linear(pruned_linear("cpu").requires_grad_(False).eval(), 1)
+    assert not layer.training and not any(each.requires_grad for each in layer.parameters())
+    with torch.no_grad():
+        assert BlockSparseLinear.from_linear(pruned_linear("cpu"), 1).blocks.requires_grad
+
+
+def test_a_checkpoint_loads_into_a_layer_that_was_not_pruned(device):
+    layer = BlockSparseLinear.from_linear(pruned_linear(device), (2, 3))
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    fresh = BlockSparseLinear.from_linear(nn.Linear(12, 6, device=device), (2, 3))
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    x = random(5, 12, device=device)
+    assert torch.equal(fresh(x), layer(x))
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+    assert repr(fresh) == repr(layer) and "block_size=(2, 3)" in repr(layer)
+    with pytest.raises(RuntimeError, match="size mismatch for blocks"):
+        BlockSparseLinear.from_linear(nn.Linear(12, 6), 2).load_state_dict(layer.state_dict())
+
+
+def test_conversion_refuses_bad_input():
+    with pytest.raises(ValueError, match=r"divide the weight's shape \(6, 12\), got 4"):
+        BlockSparseLinear.from_linear(nn.Linear(12, 6), 4)
+    with pytest.raises(TypeError, match=r"got 2\.0"):
+        BlockSparseLinear.from_linear(nn.Linear(12, 6), 2.0)
+    with pytest.raises(TypeError, match="got ReLU"):
+        BlockSparseLinear.from_linear(nn.ReLU(), 2)
