@@ -115,4 +115,6 @@ def empty_output(like: Tensor, size: int, dtype: torch.dtype | None = None) -> T
     if heads > 1 and length > 1 and 0 < head_stride < row_stride:
         strides = (length * heads * size, size, heads * size, 1)
         return like.new_empty_strided((batch, heads, length, size), strides, dtype=dtype)
-    return like.new_empty((batch, heads, length, size), dtype=dtype)
+    if dtype is None:  # Parsing a keyword costs a third of a small allocation.
+        return like.new_empty(batch, heads, length, size)
+    return like.new_empty(batch, heads, length, size, dtype=dtype)

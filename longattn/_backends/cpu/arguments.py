@@ -20,6 +20,7 @@ _NO_SEGMENTS = (torch.empty(0, 0, 3, dtype=torch.int32, device="cpu"),) * 2
 _NO_SEED = torch.empty(0, dtype=torch.int64, device="cpu")
 _NO_LIST = (torch.empty(0, dtype=torch.int32, device="cpu"),) * 2
 NO_GRAD_LSE = torch.empty(0, 0, 0, dtype=torch.float32, device="cpu")
+_FLOAT32 = NO_GRAD_LSE  # `new_empty` on this is the quickest way to a float32 tensor.
 
 SUFFIX = {getattr(torch, name): name for name in ("float32", "float64", "float16", "bfloat16")}
 
@@ -51,5 +52,5 @@ def options(traversal: Traversal, scoring: Scoring) -> tuple[Any, ...]:
 def empty_results(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Allocate the output and the log-sum-exp."""
     batch, heads, queries, _ = query.shape
-    lse = query.new_empty((batch, heads, queries), dtype=torch.float32)
+    lse = _FLOAT32.new_empty(batch, heads, queries)
     return empty_output(query, value.shape[3]), lse

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from longattn._spec import CpuTarget
@@ -130,7 +131,8 @@ def _keys_of(keys: Neighbours, batch: Expr, head: Expr, i: Expr) -> Iterator[Non
         same = problem.key_segments[batch, j, LABEL] == label.get()
         return problem.is_real(batch, j) & T.if_then_else(problem.packed, index(same), index(1))
 
-    with keys.each(let(begin.get()), let(end.get()), position, keep):
+    spacing = T.Select(tirx.any(problem.listed, problem.masked, problem.packed), index(0), dilation)
+    with keys.each((let(begin.get()), let(end.get())), position, keep, spacing):
         yield
 
 
@@ -204,7 +206,7 @@ class _Backward:
                 return on & T.if_then_else(problem.packed, same, index(1))
 
             entries = let(index(pointers[j])), let(index(pointers[j + 1]))
-            with queries.each(*entries, lambda entry: index(indices[entry]), keep):
+            with queries.each(entries, lambda entry: index(indices[entry]), keep):
                 rows, grad_outs = problem.query.at(batch, head), self.grads.out.at(batch, head)
                 queries.score(self.weights, key, rows)
                 queries.dots(self.grad_scores, value, grad_outs)

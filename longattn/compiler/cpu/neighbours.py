@@ -15,6 +15,7 @@ from longattn.compiler.cpu.program import (
     Expr,
     Variable,
     Workspace,
+    branch,
     let,
     local,
     loop,
@@ -41,14 +42,36 @@ class Neighbours:
 
     @contextmanager
     def each(
-        self, begin: Expr, end: Expr, position: Callable[[Expr], Expr], keep: Callable[[Expr], Expr]
+        self,
+        entries: tuple[Expr, Expr],
+        position: Callable[[Expr], Expr],
+        keep: Callable[[Expr], Expr],
+        spacing: Expr = None,
     ) -> Iterator[None]:
-        """Loop over chunks of the `position(entry)` in a range of entries whose `keep` is 1."""
+        """Loop over chunks of the `position(entry)` in a range of entries whose `keep` is 1.
+
+        A positive `spacing` promises that all are kept, and that they lie that far apart.
+        """
+        v, (begin, end) = self.v, entries
         with loop(steps(T.max(end - begin, 0), _CHUNK)) as step:
             count, start = Variable(0), let(begin + step * _CHUNK)
-            with loop(start, T.min(start + _CHUNK, end)) as entry:
-                found = let(position(entry))
-                append(self.positions, count, found, keep(found))
+            stop = let(T.min(start + _CHUNK, end))
+
+            def one_by_one() -> None:
+                with loop(start, stop) as entry:
+                    found = let(position(entry))
+                    append(self.positions, count, found, keep(found))
+
+            def evenly() -> None:
+                count.set(stop - start)
+                first, gap = v.splat(let(position(start)), "int32"), v.splat(spacing, "int32")
+                with loop(steps(stop - start, v.lanes)) as t:
+                    v.store(self.positions, t * v.lanes, first + v.ramp(t * v.lanes) * gap)
+
+            if spacing is None:
+                one_by_one()
+            else:
+                branch(spacing > 0, evenly, one_by_one)
             self.count = let(count.get())
             with when(self.count > 0):
                 # Groups run past the last neighbour, where they read the first one again.
