@@ -31,3 +31,26 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     """Where a test puts its tensors. Emulated kernels work on CPU tensors."""
     return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
+
+
+def pytest_generate_tests(metafunc):
+    if "cpu_target" in metafunc.fixturenames:
+        from support.targets import runnable_targets
+
+        metafunc.parametrize("cpu_target", runnable_targets(), indirect=True)
+
+
+@pytest.fixture
+def cpu_target(request, monkeypatch):
+    """Run the test once on each instruction set that this machine has."""
+    from longattn import runtime
+
+    def forget():
+        runtime.kernel.cache_clear()
+        runtime._loader.load.cache_clear()
+
+    monkeypatch.setenv("LONGATTN_CPU_TARGET", request.param)
+    forget()
+    assert runtime._loader.load(runtime._loader.kernel_folder()).library.target == request.param
+    yield request.param
+    forget()
