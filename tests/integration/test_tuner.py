@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import torch
 from support import children
 from support.project import BASELINE, CHECKOUT
 
+from longattn import __main__
+from longattn._tuner.children import Bench
 from longattn.compiler.cache import Cache
 
 EXAMPLE = CHECKOUT / "examples" / "pattern_conv.py"
@@ -72,12 +75,31 @@ def interrupt_after(marker, folder, arguments):
     return "".join(lines)
 
 
-def test_failures_take_one_line_each_and_an_interrupted_search_resumes(tmp_path):
+@pytest.fixture
+def in_this_process(tmp_path, monkeypatch, capsys):
+    """Run the tuner's parent here, and return its exit status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for name, value in (VARIABLES | {"PYTHONPATH": str(CHECKOUT)}).items():
+        monkeypatch.setenv(name, value)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["longattn", *TUNE[2:], *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            __main__.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_failures_take_one_line_each_and_an_interrupted_search_resumes(
+    tmp_path, monkeypatch, in_this_process
+):
     (tmp_path / "faulty.py").write_text(FAULTY)
     np.savez(tmp_path / "inputs.npz", x=np.arange(5, dtype=np.float32))
-    arguments = (*TUNE, "--kernel=faulty.py", "--inputs=inputs.npz", "--timeout=25", "-o", "r.json")
+    arguments = ("--kernel=faulty.py", "--inputs=inputs.npz", "-o", "r.json")
 
-    first = interrupt_after("[3/5]", tmp_path, arguments).splitlines()
+    first = interrupt_after("[3/5]", tmp_path, TUNE + arguments).splitlines()
     assert first[2:] == [
         "  [1/5] mode=crash: crashed: Segmentation fault",
         "  [2/5] mode=unwritten: wrong result on faulty on inputs.npz: "
@@ -88,12 +110,18 @@ def test_failures_take_one_line_each_and_an_interrupted_search_resumes(tmp_path)
     ]
     assert not (tmp_path / "r.json").exists()
 
-    second = python(tmp_path, *arguments)
-    assert "resuming after 3 of 5" in second.stderr and "mode=crash" not in second.stderr
-    assert "[4/5] mode=hang: no answer within 25 s\n" in second.stderr
-    assert re.search(r"mode=sound .* chosen\n", second.stdout), second.stdout
-    assert re.search(r"mode=slow .* 1\.00x  default\n", second.stdout)
-    assert "Segmentation fault" in second.stdout
+    def impatient(bench, build, *rest, measure=Bench.measure):
+        """Cut the wait short for the hang alone, so that a busy machine fails no other tile."""
+        hangs = '"hang"' in (build / "manifest.json").read_text()
+        return measure(replace(bench, limit=8) if hangs else bench, build, *rest)
+
+    monkeypatch.setattr(Bench, "measure", impatient)
+    status, table, progress = in_this_process(*arguments)
+    assert status == 0 and "resuming after 3 of 5" in progress and "mode=crash" not in progress
+    assert "[4/5] mode=hang: no answer within 8 s\n" in progress
+    assert re.search(r"mode=sound .* chosen\n", table), table
+    assert re.search(r"mode=slow .* 1\.00x  default\n", table)
+    assert "Segmentation fault" in table
 
     build = ("kernels", f"--target={BASELINE}", "--kernel=faulty.py", "--only=faulty")
     python(tmp_path, "-m", "longattn.compiler", *build, "--tuning=r.json", "--output=built")
@@ -102,32 +130,29 @@ def test_failures_take_one_line_each_and_an_interrupted_search_resumes(tmp_path)
     assert manifest["libraries"][0]["kernels"] == {"faulty": {"mode": "sound"}}
 
 
-def test_the_example_kernel_is_built_loaded_and_tuned_on_its_own_indices(tmp_path):
+def test_the_example_kernel_is_built_loaded_and_tuned_on_its_own_indices(tmp_path, in_this_process):
     build = ("kernels", f"--target={BASELINE}", f"--kernel={EXAMPLE}", "--only=pattern_conv")
     python(tmp_path, "-m", "longattn.compiler", *build, "--output=built")
     assert "agrees" in python(tmp_path, EXAMPLE, "conv.pt", LONGATTN_KERNELS="built").stdout
 
     inputs = torch.load(tmp_path / "conv.pt")
     torch.save(inputs | {"x": inputs["x"][..., :3, :21]}, tmp_path / "ragged.pt")
-    own = (*TUNE, f"--kernel={EXAMPLE}", "--space=rows=4", "--space=vectors=1")
-    tuned = python(tmp_path, *own, "--inputs=conv.pt", "--inputs=ragged.pt")
-    assert re.search(r"\[1/1\] rows=4 vectors=1: .* the default's speed", tuned.stderr)
+    own = (f"--kernel={EXAMPLE}", "--space=rows=4", "--space=vectors=1")
+    *_, progress = in_this_process(*own, "--inputs=conv.pt", "--inputs=ragged.pt")
+    assert re.search(r"\[1/1\] rows=4 vectors=1: .* the default's speed", progress)
     record = json.loads((tmp_path / f"tuning-{BASELINE}.json").read_text())
     assert record["measured"]["calls"] == ["pattern_conv on conv.pt", "pattern_conv on ragged.pt"]
 
     inputs["channels"][5, 2] = 64
     torch.save(inputs, tmp_path / "bad.pt")
-    refused = python(tmp_path, *own, "--inputs=bad.pt", check=False)
-    assert (refused.returncode, refused.stderr) == (
-        1,
-        "error: channels must be in 0..63, but [5, 2] is 64.\n",
-    )
+    message = "error: channels must be in 0..63, but [5, 2] is 64.\n"
+    assert in_this_process(*own, "--inputs=bad.pt") == (1, "", message)
 
 
-def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path):
+def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path, in_this_process):
     np.save(tmp_path / "index.npy", np.random.default_rng(0).integers(-1, 90, (90, 5)))
-    tuned = python(tmp_path, *TUNE, "index.npy", "--pass=backward", "--trials=1", "-o", "r.json")
-    assert "the default's speed" in tuned.stderr
+    *_, progress = in_this_process("index.npy", "--pass=backward", "--trials=1", "-o", "r.json")
+    assert "the default's speed" in progress
     record = json.loads((tmp_path / "r.json").read_text())
     assert (record["format"], record["target"]) == (1, BASELINE)
     assert list(record["tiles"]) == ["gather_backward_float32"]
@@ -147,18 +172,10 @@ def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path):
     ],
 )
 def test_bad_input_stops_the_tuner_before_any_build(
-    arguments, message, tmp_path, monkeypatch, capsys
+    arguments, message, monkeypatch, in_this_process
 ):
-    from longattn import __main__
-    from longattn._tuner.children import Bench
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(Bench, "build_default", lambda *_: pytest.fail("A build started."))
-    monkeypatch.setattr(sys, "argv", ["longattn", "tune", *arguments])
     np.save("past_the_end.npy", [[0, 1, 2], [0, 1, 3], [0, 1, 2]])
     np.savez("decreasing.npz", indptr=[0, 2, 1, 2], indices=[0, 1])
-    with pytest.raises(SystemExit, match="1"):
-        __main__.main()
-    assert message in capsys.readouterr().err
+    status, _, error = in_this_process(*arguments)
+    assert status == 1 and message in error
