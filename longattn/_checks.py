@@ -128,4 +128,4 @@ def real(name: str, value: Any, rule: str, low: float, high: float = _LARGEST) -
     number: Any = value
     if not low <= number < high:
         raise ValueError(f"{name} must be {rule}, got {value}. Leave it out for the default.")
-    return number if isinstance(number, torch.SymFloat) else float(number)
+    return cast(float, number) if isinstance(number, torch.SymFloat) else float(number)

@@ -110,7 +110,8 @@ def _backward(
             traversal = traversal._replace(
                 adjacency=adjacency._replace(transposed_pointers=pointers)
             )
-    return _launcher(inputs[0], traversal).backward(*inputs, *results, traversal, scoring)
+    query, key, value = inputs
+    return _launcher(query, traversal).backward(query, key, value, *results, traversal, scoring)
 
 
 def _scoring(query: Tensor, options: Options) -> Scoring:

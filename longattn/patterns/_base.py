@@ -1,10 +1,13 @@
 """What every pattern offers."""
 
 from abc import ABC, abstractmethod
+from typing import TypeVar
 
 import torch
 
 from longattn._backends.interface import Traversal
+
+_Pattern = TypeVar("_Pattern", bound="Pattern")
 
 
 class Pattern(ABC):
@@ -26,3 +29,10 @@ class Pattern(ABC):
 
         This runs on every call, and torch.compile traces it with symbolic sizes.
         """
+
+
+def storable(pattern: type[_Pattern]) -> type[_Pattern]:
+    """Store a class under its public name, and let `torch.load(weights_only=True)` build it."""
+    pattern.__module__ = "longattn"
+    torch.serialization.add_safe_globals([pattern])
+    return pattern

@@ -9,7 +9,8 @@ from torch import Tensor
 from longattn._backends.interface import Traversal
 from longattn._spec import MAX_LENGTH
 from longattn.patterns import _adjacency, _indices
-from longattn.patterns._indexed import IndexedPattern, storable
+from longattn.patterns._base import storable
+from longattn.patterns._indexed import IndexedPattern
 
 
 @storable

@@ -96,10 +96,3 @@ class IndexedPattern(Pattern):
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         return self  # Immutable, so cloned layers share one index.
-
-
-def storable(pattern: type[_Self]) -> type[_Self]:
-    """Store a class under its public name, and let `torch.load(weights_only=True)` build it."""
-    pattern.__module__ = "longattn"
-    torch.serialization.add_safe_globals([pattern])
-    return pattern

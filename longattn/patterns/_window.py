@@ -10,8 +10,7 @@ from longattn import _checks
 from longattn._backends.interface import Traversal
 from longattn._spec import MAX_LENGTH
 from longattn.patterns import _indices
-from longattn.patterns._base import Pattern
-from longattn.patterns._indexed import storable
+from longattn.patterns._base import Pattern, storable
 
 #: The version of the pickled state.
 _FORMAT = 1
