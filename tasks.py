@@ -1,7 +1,6 @@
 """The project's tasks. `scripts/dev --list` names them, and docs/building.md explains them."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from invoke.context import Context
@@ -10,6 +9,9 @@ from invoke.tasks import task
 from devtasks import building, engines, host, requirements, testing, venvs
 from devtasks import repro as reproducibility
 from longattn.compiler.cache import FOLDER_VARIABLE
+
+#: With any default but None, invoke would not collect a repeated flag in a list.
+Repeated = list[str] | None
 
 _ENGINE = {"engine": "docker or local. Default: Docker where an engine answers."}
 _WHEEL = {"wheel": "Use this wheel, and build none."}
@@ -50,13 +52,13 @@ def lock(c: Context, upgrade: bool = False) -> None:
 def build(
     c: Context,
     engine: str | None = None,
-    target: Sequence[str] = (),
-    only: Sequence[str] = (),
+    target: Repeated = None,
+    only: Repeated = None,
     cuda: bool = True,
-    cuda_arch: Sequence[str] = (),
+    cuda_arch: Repeated = None,
     cuda_home: str | None = None,
-    kernel: Sequence[str] = (),
-    tuning: Sequence[str] = (),
+    kernel: Repeated = None,
+    tuning: Repeated = None,
     jobs: str | None = None,
 ) -> None:
     """Compile the kernels that changed, and write the wheel to dist/."""
@@ -64,7 +66,7 @@ def build(
     flags = building.flags(target=target, only=only, cuda_arch=cuda_arch, jobs=jobs)
     flags += building.flags(cuda_home=[str(folder) for folder in toolkit])
     flags += ["--cuda"] * (cuda and not target)
-    kernels, records = ([host.existing_file(name) for name in names] for names in (kernel, tuning))
+    kernels, records = (list(map(host.existing_file, names or ())) for names in (kernel, tuning))
     flags += building.flags(kernel=list(map(str, kernels)), tuning=list(map(str, records)))
     outside = [file.parent for file in kernels + records if not file.is_relative_to(host.ROOT)]
     building.build_wheel(engines.choose(engine), flags, toolkit + outside)
@@ -95,7 +97,7 @@ def test(
     c: Context,
     engine: str | None = None,
     wheel: str | None = None,
-    group: Sequence[str] = (),
+    group: Repeated = None,
     gpu: bool = False,
     torch: str | None = None,
     python: str | None = None,
@@ -115,7 +117,7 @@ def test(
 
 @task(iterable=["target", "only"], help=_ENGINE | _SELECTION)
 def repro(
-    c: Context, engine: str | None = None, target: Sequence[str] = (), only: Sequence[str] = ()
+    c: Context, engine: str | None = None, target: Repeated = None, only: Repeated = None
 ) -> None:
     """Build the last commit twice, with no cache and in unlike circumstances, and compare."""
     flags = building.flags(target=target, only=only) + ["--cuda"] * (not target)

@@ -9,12 +9,12 @@ import time
 
 import docker
 import pytest
-from invoke import Collection
+from invoke import Collection, Program
 from invoke.parser import Parser
 from support.project import CHECKOUT
 
 import tasks
-from devtasks import containers, images, testing
+from devtasks import building, containers, images, testing
 from devtasks.host import TaskError
 from devtasks.requirements import Requirements
 
@@ -43,6 +43,26 @@ def test_a_task_that_cannot_start_says_why_in_one_line(tmp_path, arguments, expe
     result = invoke(*arguments.split(), DOCKER_HOST=f"unix://{tmp_path}/absent.sock")
     assert result.returncode == 1
     assert re.fullmatch(f"error: .*({expected}).*\n", result.stderr), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags"),
+    [
+        ("", "--cuda"),
+        ("--no-cuda --jobs 3", "--jobs=3"),
+        (
+            "--target avx2 --target sse2 --only 'a b;*'",
+            "--target=avx2 --target=sse2 '--only=a b;*'",
+        ),
+        ("--cuda-arch sm_89 --cuda-arch 12.0", "--cuda-arch=sm_89 --cuda-arch=12.0 --cuda"),
+    ],
+)
+def test_flags_reach_the_compiler_as_they_were_typed(monkeypatch, arguments, flags):
+    received = []
+    monkeypatch.setattr(building, "build_wheel", lambda _, flags, inputs: received.extend(flags))
+    command = ["invoke", "build", "--engine=local", *shlex.split(arguments)]
+    Program(namespace=Collection.from_module(tasks)).run(command, exit=False)
+    assert received == shlex.split(flags)
 
 
 def test_every_documented_task_and_flag_exists():
@@ -109,7 +129,7 @@ def test_the_toolchain_has_a_stub_and_no_network_and_runs_as_the_caller(client, 
 def test_a_killed_task_leaves_no_container(client):
     code = (
         "import docker, pathlib, sys\n"
-        "from devtasks import containers\n"
+        "from devtasks import building, containers\n"
         "with containers.start(docker.from_env(), sys.argv[1], []) as container:\n"
         "    container.run(['sh', '-c', f'echo {container.id}; sleep 600'], pathlib.Path('/'))\n"
     )
