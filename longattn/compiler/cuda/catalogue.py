@@ -8,6 +8,7 @@ def kernels() -> list[Kernel]:
     return [
         *_tiled(),
         *_gather(),
+        *_products(),
     ]
 
 
@@ -26,4 +27,26 @@ def _gather() -> list[Kernel]:
         )
         for step in ("forward", "backward_queries", "backward_keys")
         for dtype in ("float32", "float16", "bfloat16")
+    ]
+
+
+def _products() -> list[Kernel]:
+    threads = {"threads": 128}, {"threads": (64, 128, 256)}
+    band = {"rows": 64, "columns": 64}, {"rows": (32, 64), "columns": (32, 64)}
+    linear = {"rows": 128, "columns": 16}, {"rows": (32, 64, 128), "columns": (16, 32)}
+    outer = {"rows": 32, "columns": 32}, {"rows": (16, 32), "columns": (32, 64)}
+    families = (
+        ("band_scores", "band:scores", *band),
+        ("band_sum", "band:weighted_sum", *band),
+        ("table_scores", "table:scores", *threads),
+        ("table_sum", "table:weighted_sum", *threads),
+        ("block_product", "linear:product", *linear),
+        ("block_outer_product", "linear:outer_product", *outer),
+    )
+    return [
+        Kernel(
+            f"{name}_{dtype}", f"longattn.compiler.cuda.{generator}", {"dtype": dtype}, tile, space
+        )
+        for name, generator, tile, space in families
+        for dtype in ("float32", "float64", "float16", "bfloat16")
     ]
