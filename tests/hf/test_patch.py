@@ -32,7 +32,9 @@ def make_batch(family, global_tokens=((), (0,), (0, 5, 8))):
 
 
 @both_models
-@pytest.mark.parametrize("global_tokens", [((), (), ()), ((), (0,), (0, 5, 8))], ids=str)
+@pytest.mark.parametrize(
+    "global_tokens", [((), (), ()), ((), (0,), (0, 5, 8)), (range(9), (), (10,))], ids=str
+)
 def test_states_and_gradients_equal_stock(family, global_tokens, launches):
     patched, stock = models.patched_and_stock(family)
     batch = make_batch(family, global_tokens)

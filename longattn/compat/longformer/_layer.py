@@ -70,13 +70,8 @@ def attend(
 
     if tokens is not None:
         query = project("query_global", tokens.take(hidden))
-        key, value = project("key_global", hidden), project("value_global", hidden)
-        if return_weights or causal:
-            rows, global_weights = _global_with_weights(query, key, value, tokens, call)
-            weights.append(global_weights)
-        else:
-            everything = longattn.Window(None, None)
-            rows = _fused(query, key, value, everything, call, key_mask=call.is_real)
+        rows, global_weights = _global(projections, query, hidden, tokens, call, return_weights)
+        weights += [] if global_weights is None else [global_weights]
         output = tokens.add_(output, rows.flatten(2))
     return (output, *weights) if return_weights else (output,)
 
@@ -155,16 +150,76 @@ def _local_with_weights(
     return output.to(value.dtype), weights.to(value.dtype)
 
 
-def _global_with_weights(
-    query: Tensor, key: Tensor, value: Tensor, tokens: GlobalTokens, call: _Call
-) -> tuple[Tensor, Tensor]:
-    """Attend from the global tokens; the weights are (batch, heads, slots, length)."""
-    visible = tokens.sight(key.shape[1], call.causal) & call.is_real[:, None, :]
-    scores = torch.einsum("bshd,blhd->bhsl", query * query.shape[-1] ** -0.5, key).float()
-    weights = _softmax(scores.masked_fill(~visible[:, None], -torch.inf))
-    weights = dropout(weights, call.dropout_p).to(value.dtype)
+def _global(
+    projections: Any,
+    query: Tensor,
+    hidden: Tensor,
+    tokens: GlobalTokens,
+    call: _Call,
+    needs_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Attend from the global tokens. The weights, if stored, are (batch, heads, slots, length)."""
+    to_key, to_value = projections.key_global, projections.value_global
+    _, slots, heads, dim = query.shape
+    if 2 * slots <= dim and _is_plain_linear(to_key) and _is_plain_linear(to_value):
+        return _global_without_projecting(query, hidden, to_key, to_value, tokens, call)
+
+    key, value = (layer(hidden).unflatten(-1, (heads, dim)) for layer in (to_key, to_value))
+    if not (needs_weights or call.causal):
+        everything = longattn.Window(None, None)
+        return _fused(query, key, value, everything, call, key_mask=call.is_real), None
+    scores = torch.einsum("bshd,blhd->bhsl", query * dim**-0.5, key)
+    weights = _global_weights(scores, tokens, call)
     real_value = value.masked_fill(~call.is_real[:, :, None, None], 0)
     return torch.einsum("bhsl,blhd->bshd", weights, real_value), weights
+
+
+def _global_without_projecting(
+    query: Tensor,
+    hidden: Tensor,
+    to_key: torch.nn.Linear,
+    to_value: torch.nn.Linear,
+    tokens: GlobalTokens,
+    call: _Call,
+) -> tuple[Tensor, Tensor]:
+    """Move the key projection onto the few queries, and the value projection after the sum.
+
+    That costs `slots / dim` of projecting every token twice, and those are two of the
+    layer's five full-length projections.
+    """
+    per_head = query.shape[2:]
+    query = query * query.shape[-1] ** -0.5
+    hidden = torch.where(call.is_real[..., None], hidden, 0)
+    probes = torch.einsum("bshd,hde->bhse", query, to_key.weight.unflatten(0, per_head))
+    offsets = torch.einsum("bshd,hd->bhs", query, to_key.bias.view(per_head))
+    scores = torch.einsum("bhse,ble->bhsl", probes, hidden) + offsets[..., None]
+    weights = _global_weights(scores, tokens, call)
+    pooled = torch.einsum("bhsl,ble->bhse", weights, hidden)
+    rows = torch.einsum("bhse,hde->bshd", pooled, to_value.weight.unflatten(0, per_head))
+    biases = torch.einsum("bhs,hd->bshd", weights.sum(dim=-1), to_value.bias.view(per_head))
+    return rows + biases, weights
+
+
+def _is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Adapters, quantisation, pruning, sharding and hooks all need the layer to be called."""
+    hooks = (
+        layer._forward_pre_hooks,
+        layer._forward_hooks,
+        layer._backward_pre_hooks,
+        layer._backward_hooks,
+    )
+    return (
+        type(layer) is torch.nn.Linear
+        and type(layer.weight) is type(layer.bias) is torch.nn.Parameter
+        and "forward" not in vars(layer)
+        and not any(hooks)
+    )
+
+
+def _global_weights(scores: Tensor, tokens: GlobalTokens, call: _Call) -> Tensor:
+    visible = tokens.sight(scores.shape[-1], call.causal) & call.is_real[:, None, :]
+    weights = _softmax(scores.float().masked_fill(~visible[:, None], -torch.inf))
+    return dropout(weights, call.dropout_p).to(scores.dtype)
 
 
 def _scores_of_global_keys(query: Tensor, key: Tensor, tokens: GlobalTokens, call: _Call) -> Tensor:
