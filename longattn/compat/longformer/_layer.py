@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import dropout
 
 import longattn
-from longattn.compat import longformer
+from longattn.compat.longformer._diagonals import diagonaled_mm
 from longattn.compat.longformer._global_tokens import GlobalTokens
 
 Tensor = torch.Tensor
@@ -132,7 +132,7 @@ def _local_with_weights(
         dilation = torch.tensor(dilation, dtype=torch.int32, device=query.device)
 
     def band_product(first: Tensor, second: Tensor, is_first_a_band: bool) -> Tensor:
-        return longformer.diagonaled_mm(
+        return diagonaled_mm(
             first.float(), second.float(), call.reach, dilation, is_first_a_band, 0, call.causal
         )
 
@@ -144,7 +144,7 @@ def _local_with_weights(
     if call.globals is not None:
         scores = torch.cat([_scores_of_global_keys(query, key, call.globals, call), scores], dim=-1)
     weights = dropout(_softmax(scores).masked_fill(~is_local, 0), call.dropout_p)
-    output = band_product(weights[..., -slots:], value, True)
+    output = band_product(weights[..., -slots:], _without_padding(value, call), True)
     if call.globals is not None:
         output = output + _sum_of_global_values(weights[..., :-slots], value, call.globals)
     return output.to(value.dtype), weights.to(value.dtype)
@@ -170,8 +170,7 @@ def _global(
         return _fused(query, key, value, everything, call, key_mask=call.is_real), None
     scores = torch.einsum("bshd,blhd->bhsl", query * dim**-0.5, key)
     weights = _global_weights(scores, tokens, call)
-    real_value = value.masked_fill(~call.is_real[:, :, None, None], 0)
-    return torch.einsum("bhsl,blhd->bshd", weights, real_value), weights
+    return torch.einsum("bhsl,blhd->bshd", weights, _without_padding(value, call)), weights
 
 
 def _global_without_projecting(
@@ -189,7 +188,7 @@ def _global_without_projecting(
     """
     per_head = query.shape[2:]
     query = query * query.shape[-1] ** -0.5
-    hidden = torch.where(call.is_real[..., None], hidden, 0)
+    hidden = _without_padding(hidden, call)
     probes = torch.einsum("bshd,hde->bhse", query, to_key.weight.unflatten(0, per_head))
     offsets = torch.einsum("bshd,hd->bhs", query, to_key.bias.view(per_head))
     scores = torch.einsum("bhse,ble->bhsl", probes, hidden) + offsets[..., None]
@@ -231,6 +230,12 @@ def _scores_of_global_keys(query: Tensor, key: Tensor, tokens: GlobalTokens, cal
 
 def _sum_of_global_values(weights: Tensor, value: Tensor, tokens: GlobalTokens) -> Tensor:
     return torch.einsum("blhs,bshd->blhd", weights.to(value.dtype), tokens.take(value))
+
+
+def _without_padding(states: Tensor, call: _Call) -> Tensor:
+    """Zero the padded tokens of (batch, length, ...): a weight of zero would not stop a NaN."""
+    is_real = call.is_real.reshape(call.is_real.shape + (1,) * (states.ndim - 2))
+    return torch.where(is_real, states, 0)
 
 
 def _softmax(scores: Tensor) -> Tensor:
