@@ -21,6 +21,9 @@ def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
         weight: (out, in) in the layout `torch.sparse_bsr`, with blocks of any shape.
         bias: (out,).
     """
+    if torch.compiler.is_dynamo_compiling():
+        # It cannot trace a sparse tensor, and crashes on the parts of one.
+        return torch.compiler.disable(block_sparse_linear)(x, weight, bias)
     _check_weight(weight)
     is_trained_leaf = weight.requires_grad and weight.is_leaf
     blocks = _LeafBlocks.apply(weight) if is_trained_leaf else weight.values()

@@ -45,7 +45,7 @@ def _compute(
     if index.dim() == 2:
         layout: Band | Table = derived(index, _checked_table, keys, first.device)
     else:
-        layout = Band(left, slots, _dilations(index))
+        layout = Band(left, slots, dilations(index))
     out = first.new_empty(shape)
     if out.numel() == 0:
         return out
@@ -115,7 +115,7 @@ def empty_band_slots(
     dilation: Tensor, length: int, left: int, slots: int, device: torch.device
 ) -> Tensor:
     """Return a bool (length, dilations, slots) that is True where a slot lies beyond an end."""
-    step = _backends.launcher(device, "slots").dilation_table(_dilations(dilation), device)[:, None]
+    step = _backends.launcher(device, "slots").dilation_table(dilations(dilation), device)[:, None]
     row = torch.arange(length, device=device)[:, None, None]
     offset = torch.arange(-left, slots - left, device=device)
     return (offset < -(row // step)) | (offset > (length - 1 - row) // step)
@@ -128,7 +128,7 @@ def _fake_empty_slots(
     return torch.empty((length, dilation.shape[0], slots), dtype=torch.bool, device=device)
 
 
-def _dilations(tensor: Tensor) -> tuple[int, ...]:
+def dilations(tensor: Tensor) -> tuple[int, ...]:
     """Return the checked values of a 1-D tensor. One on a GPU is read once."""
     return _checked_dilations(tensor) if tensor.is_cpu else derived(tensor, _checked_dilations)
 

@@ -71,6 +71,12 @@ def test_block_shapes(device, block, rows):
     check((rows,), sparse_weight((5, 6), block, device=device))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [2, 4, 8, 16])
+def test_few_rows_and_enough_work_for_the_threads(device, width, dtype):
+    check((5,), sparse_weight((8, 400 // width), (24, width), 0.9, dtype=dtype, device=device))
+
+
 def test_rows_from_0_to_70(device):
     weight = sparse_weight((4, 5), (8, 16), device=device)
     for rows in range(71):
@@ -100,7 +106,7 @@ def test_a_weight_with_no_rows_or_no_columns(device, shape):
 
 
 def test_more_inputs_than_a_panel_holds(device):
-    check((40,), sparse_weight((2, 13000), (2, 8), 0.002, device=device))
+    check((40,), sparse_weight((2, 800), (2, 128), 0.01, device=device))
 
 
 @pytest.mark.emulated
@@ -127,6 +133,16 @@ def test_gradients_through_a_sparse_tensor(device, index_dtype):
         lambda x, blocks: linear(x, densify(*indices, blocks, weight.shape)),
         random(5, 12, device=device),
         weight.values(),
+    )
+
+
+def test_blocks_that_start_at_zero_get_their_gradient(device):
+    indices = torch.tensor([0, 2, 3], device=device), torch.tensor([0, 1, 1], device=device)
+    assert_matches(
+        lambda x, blocks: block_sparse_linear(x, bsr(*indices, blocks, (4, 4))),
+        lambda x, blocks: linear(x, densify(*indices, blocks, (4, 4))),
+        random(5, 4, device=device),
+        torch.zeros(3, 2, 2, device=device),
     )
 
 

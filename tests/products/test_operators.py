@@ -5,7 +5,7 @@ import torch
 from support.products import random
 from torch import nn
 
-from longattn import BlockSparseLinear
+from longattn import BlockSparseLinear, block_sparse_linear
 from longattn.compat import longformer
 from longattn.compat.pyraformer import graph_mm
 
@@ -84,3 +84,12 @@ def test_the_thread_count_changes_no_bit(device, length):
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_compile_steps_around_a_sparse_tensor(device):
+    weight, x = random(8, 8, device=device).to_sparse_bsr(4), random(3, 8, device=device)
+
+    def layer(x):
+        return block_sparse_linear(x.sin(), weight).cos()
+
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), layer(x))

@@ -19,15 +19,20 @@ def multiply(
     x: Tensor, blocks: Tensor, pointers: Tensor, columns: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    _, height, width = blocks.shape
-    out = x.new_empty(x.shape[0], (pointers.numel() - 1) * height)
-    kernel = runtime.kernel(_PRODUCT[x.dtype])
-    bias = _NO_BIAS[x.dtype] if bias is None else bias
-    weight = blocks.contiguous(), as_int64(pointers), as_int64(columns)
+    dtype = x.dtype
+    out = x.new_empty(x.shape[0], (pointers.numel() - 1) * blocks.shape[1])
     try:
-        kernel(x.contiguous(), *weight, bias, out, torch.get_num_threads())
+        runtime.kernel(_PRODUCT[dtype])(
+            x.contiguous(),
+            blocks.contiguous(),
+            as_int64(pointers),
+            as_int64(columns),
+            _NO_BIAS[dtype] if bias is None else bias,
+            out,
+            torch.get_num_threads(),
+        )
     except ValueError:
-        check_indices(pointers, columns, x.shape[1] // width)
+        check_indices(pointers, columns, x.shape[1] // blocks.shape[2])
         raise
     return out
 

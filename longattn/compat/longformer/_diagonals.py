@@ -9,7 +9,8 @@ from torch import Tensor
 
 from longattn._spec import MAX_LENGTH
 from longattn.compat._operands import INDEX_DTYPES, check_layout, operands, padded_product
-from longattn.ops.slots import check_dilations, empty_band_slots
+from longattn.ops._dispatch import can_bypass
+from longattn.ops.slots import check_dilations, dilations, empty_band_slots
 
 Dilation = int | Sequence[int] | Tensor
 
@@ -57,8 +58,16 @@ def mask_invalid_locations(input_tensor: Tensor, w: int, d: Dilation, autoregres
             f"input_tensor must have {expected} slots for w={w} and "
             f"autoregressive={autoregressive}, got {slots}. Pass what diagonaled_mm was given."
         )
-    outside = empty_band_slots(_dilation_tensor(d, heads), length, w, slots, input_tensor.device)
-    input_tensor.masked_fill_(outside, -math.inf)
+    dilation = _dilation_tensor(d, heads)
+    outside = empty_band_slots(dilation, length, w, slots, input_tensor.device)
+    if not can_bypass(dilation):  # A tracer knows neither the dilations nor the length.
+        input_tensor.masked_fill_(outside, -math.inf)
+        return
+    # Only rows near the ends have such slots.
+    reach = min(w * max(dilations(dilation), default=1), length)
+    ends = [slice(0, reach), slice(max(reach, length - reach), length)]
+    for rows in ends[: 1 if autoregressive else 2]:
+        input_tensor[:, rows].masked_fill_(outside[rows], -math.inf)
 
 
 def checked_window(w: int, name: str = "w", least: int = 0) -> int:

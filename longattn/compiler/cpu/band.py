@@ -172,6 +172,7 @@ def weighted_sum(
         slots, size = weights.shape[3], out.shape[3]
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
         reach = _Reach(opaque(T.Select(transposed, slots - 1 - left, left)), slots)
+        ahead = opaque(T.Select(transposed, index(32), index(rows)))
 
         with _blocks(out, dilations, block) as (here, workspace):
             source, result = here.sequence(values), here.sequence(out)
@@ -187,7 +188,7 @@ def weighted_sum(
                 packed = panel.shifted(-run[0])
                 with loop(*run) as j:
                     v.read_row(packed.at(j), source.at(j))
-                terms = _Terms(v, sums, weight, packed, columns)
+                terms = _Terms(v, sums, weight, packed, columns, ahead)
                 with pieces(*reach.outputs(*run, here), rows) as (first, stop):
                     _sum_tile(terms, rows, first, stop, run, reach)
             with loop(here.first, here.stop) as i:
@@ -219,6 +220,7 @@ class _Terms:
     weights: Array
     sources: Array
     columns: int
+    ahead: Expr  # How many rows further on the weights are prefetched.
 
     def add(self, first: Expr, stop: Expr, rows: int, begin: Expr, end: Expr) -> None:
         """Do so for `rows` rows from `first` and for `j` from `begin` up to `end`.
@@ -228,12 +230,18 @@ class _Terms:
         v = self.v
         weights = [self.weights.shifted(T.min(first + r, stop - 1), begin) for r in range(rows)]
 
+        def weight(r: int, j: Expr) -> Expr:
+            if r == 1:  # Rows of weights are short and far apart, which defeats the hardware.
+                where = self.ahead + (j & 7), j
+                matrix(weights[0], (1, 1, 1), (*self.weights.strides, 1)).prefetch(*where)
+            return v.get(weights[r], (0, j))
+
         def add_vectors(at: Expr, count: int) -> None:
             sums, sources = self.sums.shifted(first, at), self.sources.shifted(begin, at)
             totals = v.product(
                 [[v.load(sums, (r, c * v.lanes)) for c in range(count)] for r in range(rows)],
                 end - begin,
-                lambda r, j: v.get(weights[r], (0, j)),
+                weight,
                 lambda j, c: v.load(sources, (j, c * v.lanes)),
             )
             for r, row in enumerate(totals):

@@ -1,9 +1,11 @@
 """The product with a block-sparse weight, and the gradient of its blocks.
 
-`longattn.ops.linear` describes the weight. Every floating-point tensor needs a last stride of 1.
+`longattn.ops.linear` describes the weight. Every floating-point tensor must be contiguous.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
@@ -35,6 +37,8 @@ _PANEL_BYTES = 3 << 20
 _PANEL_TASKS = 2
 #: Rows of the input that meet a block row while it is in the cache.
 _DOT_ROWS = 32
+#: Fewer multiplications than this take less time than waking the threads.
+_SERIAL_WORK = 200_000
 
 
 @dataclass(frozen=True)
@@ -133,15 +137,26 @@ class _Product:
     def by_dots(self, rows: int, columns: int) -> None:
         """For few input rows: vectors run along a block's rows, and nothing is copied."""
         length, block_rows = self.x.shape[0], self.indices.block_rows
-        with tasks(steps(length, _DOT_ROWS) * block_rows) as task:
-            group, block_row = unravel(task, block_rows)
-            first = let(group * _DOT_ROWS)
-            stop = opaque(T.min(first + _DOT_ROWS, length))
-            tiles = let(T.truncdiv(stop - first, rows))
-            with loop(tiles) as tile:
-                self._dot_rows(let(first + tile * rows), block_row, rows, columns)
-            with loop(first + tiles * rows, stop) as i:
-                self._dot_rows(i, block_row, 1, 2 * columns)
+
+        def run(count: Callable[[Expr], Any]) -> None:
+            with count(steps(length, _DOT_ROWS) * block_rows) as task:
+                group, block_row = unravel(task, block_rows)
+                first = let(group * _DOT_ROWS)
+                stop = opaque(T.min(first + _DOT_ROWS, length))
+                tiles = let(T.truncdiv(stop - first, rows))
+                with loop(tiles) as tile:
+                    self._dot_rows(let(first + tile * rows), block_row, rows, columns)
+                with loop(first + tiles * rows, stop) as i:
+                    self._dot_rows(i, block_row, 1, 2 * columns)
+
+        work = length * math.prod(self.blocks.shape)
+        branch(work < _SERIAL_WORK, lambda: run(loop), lambda: run(tasks))
+
+    def with_width(self, v: Vectors) -> "_Product":
+        """Return this product for blocks that are known to be one vector of `v` wide."""
+        count, height, _ = self.blocks.shape
+        shape, strides = (count, height, index(v.lanes)), (height * v.lanes, v.lanes, 1)
+        return replace(self, v=v, blocks=replace(self.blocks, shape=shape, strides=strides))
 
     def _dot_rows(self, i: Expr, block_row: Expr, rows: int, columns: int) -> None:
         _, height, width = self.blocks.shape
@@ -267,10 +282,20 @@ def product(
         # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
         panel_lanes = panel_vectors * v.lanes
         fuller = length * v.lanes > T.min(width, v.lanes) * panel_lanes * 3 // 4
+
+        def by_dots() -> None:
+            # Narrow blocks are common, and much quicker with no loop and no mask.
+            narrow = vectors_for(replace(target, vector_bytes=min(target.vector_bytes, 32)), dtype)
+            branch(
+                width == narrow.lanes,
+                lambda: work.with_width(narrow).by_dots(dot_rows, dot_columns),
+                lambda: work.by_dots(dot_rows, dot_columns),
+            )
+
         branch(
             tirx.all(fuller, inputs <= work.panel_capacity(panel_vectors)),
             lambda: work.by_panels(panel_rows, panel_vectors, threads),
-            lambda: work.by_dots(dot_rows, dot_columns),
+            by_dots,
         )
     return function.result
 
