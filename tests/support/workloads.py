@@ -1,0 +1,235 @@
+"""Seeded random calls of every CPU kernel family, each with its own dense reference."""
+
+import functools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from support import oracle, products
+
+import longattn
+from longattn.compat.longformer import diagonaled_mm
+from longattn.compat.pyraformer import graph_mm
+
+#: Sizes on either side of vector widths and tile edges.
+_EDGES = [n + step for n in (4, 8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)]
+
+
+class Draw(random.Random):
+    """Its own random state, so that threads and torch's seed do not disturb it."""
+
+    def __init__(self, seed, dtype):
+        super().__init__(seed)
+        self.dtype = dtype
+        self.generator = torch.Generator().manual_seed(self.getrandbits(32))
+
+    def chance(self, p):
+        return self.random() < p
+
+    def size(self, most):
+        edges = [n for n in _EDGES if n <= most]
+        return self.choice(edges) if edges and self.chance(0.5) else self.randint(1, most)
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.generator)
+
+    def mask(self, share, *shape):
+        return torch.rand(shape, generator=self.generator) < share
+
+    def tensor(self, *shape, dtype=None, std=1.0):
+        """Dense, or with permuted axes, gaps, an odd start or a repeated axis."""
+        order, steps, start = list(range(len(shape))), [1] * len(shape), 0
+        if self.chance(0.7):
+            moved = len(shape) - self.chance(0.7)  # The last axis mostly stays dense.
+            order[:moved] = self.sample(order[:moved], moved)
+            steps[self.randrange(len(shape))] = self.choice([0, 1, 1, 2])
+            start = self.randrange(4)
+        strides, extent = [0] * len(shape), 1
+        for axis in reversed(order):
+            strides[axis] = extent * steps[axis]
+            extent = max(extent, strides[axis] * shape[axis]) + (start == 3)
+        storage = std * torch.randn(start + extent, generator=self.generator)
+        return storage.to(dtype or self.dtype).as_strided(shape, strides, start)
+
+
+@dataclass
+class Workload:
+    """`function` and `reference` take the inputs and return a tensor or a tuple of them."""
+
+    function: Callable
+    reference: Callable
+    inputs: list
+    seeds: list  # The gradients of the results.
+
+    def run(self):
+        """Return the results and the inputs' gradients."""
+        return self._differentiate(self.function, self.inputs)
+
+    def check(self):
+        with oracle.poisoned():
+            ours = self.run()
+        exact = self._differentiate(self.reference, [x.double() for x in self.inputs])
+        plain = self._differentiate(self.reference, self.inputs)
+        for index, results in enumerate(zip(ours, exact, plain, strict=True)):
+            if (dtype := self.inputs[0].dtype) == torch.float64:
+                torch.testing.assert_close(results[0], results[1], atol=1e-10, rtol=1e-10)
+            else:
+                oracle.assert_close(f"result {index}", *results, dtype)
+
+    def _differentiate(self, function, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        results = function(*leaves)
+        results = results if isinstance(results, tuple) else (results,)
+        seeds = [seed.to(result.dtype) for seed, result in zip(self.seeds, results, strict=True)]
+        return [*(x.detach() for x in results), *torch.autograd.grad(results, leaves, seeds)]
+
+
+def _window(draw, heads, queries, keys):
+    left, right = (draw.choice([0, 1, draw.size(40), draw.size(300), None]) for _ in range(2))
+    dilation = draw.choice([1, 1, draw.size(9), 400, [draw.size(5) for _ in range(heads)]])
+    return longattn.Window(left, right, dilation)
+
+
+def _blocks(draw, heads, queries, keys):
+    size = draw.size(70)
+    shape = *draw.choice([(), (heads,)]), -(-queries // size), -(-keys // size)
+    return longattn.BlockSparse(draw.mask(draw.random(), *shape), size, causal=draw.chance(0.3))
+
+
+def _graph(draw, heads, queries, keys):
+    index = draw.integers(-1 - keys // 4, keys, queries, draw.size(draw.choice([9, 150])))
+    index[-1, -1] = keys - 1
+    return longattn.Graph(index, keys=keys)
+
+
+def _attention_options(draw, shape):
+    batch, _, queries, keys = shape
+    options = {}
+    if draw.chance(0.3):
+        options["key_mask"] = draw.mask(draw.random(), batch, keys)
+    if draw.chance(0.3):
+        ids = [draw.integers(0, 3, batch, length) for length in (queries, keys)]
+        options["segment_ids"] = tuple(x.sort().values if draw.chance(0.7) else x for x in ids)
+    if draw.chance(0.3):
+        options["softcap"] = draw.uniform(0.5, 5)
+    if queries <= keys and draw.chance(0.3):
+        options["global_mask"] = draw.mask(0.05, batch, keys)
+    elif draw.chance(0.2):
+        options["q_offset"] = draw.randint(-queries - 3, keys + 3)
+    return options
+
+
+def _attention(make_pattern, draw, longest, dropout):
+    batch, key_heads, group = draw.randint(1, 2), draw.randint(1, 2), draw.choice([1, 1, 2, 3])
+    keys, heads = draw.size(longest), key_heads * group
+    queries = draw.choice([keys, keys, keys, 1, draw.size(longest)])
+    size = draw.size(draw.choice([20, 70, 256]))
+    value_size = draw.choice([size, draw.size(256)])
+    shape = batch, heads, queries, keys
+    pattern, options = make_pattern(draw, *shape[1:]), _attention_options(draw, shape)
+    # Fused attention subtracts grad_out . out from grad_out . value. Where a query has one key
+    # they cancel, and leave a rounding error of their own size. This keeps that size near 1.
+    std = value_size**-0.25
+    inputs = [
+        draw.tensor(batch, heads, queries, size),
+        draw.tensor(batch, key_heads, keys, size),
+        draw.tensor(batch, key_heads, keys, value_size, std=std),
+        *([draw.tensor(heads)] if draw.chance(0.2) else []),
+    ]
+    p = 0.25 if dropout and "global_mask" not in options and draw.chance(0.3) else 0.0
+
+    def function(query, key, value, sinks=None):
+        if p:
+            torch.manual_seed(0)
+        return longattn.attention(
+            query, key, value, pattern, sinks=sinks, dropout_p=p, return_lse=True, **options
+        )
+
+    def reference(query, key, value, sinks=None):
+        seed = torch.randint(2**63 - 1, (1,), generator=torch.Generator().manual_seed(0)).item()
+        factors = oracle.dropout_factors(seed, shape, p) if p else None
+        return oracle.attention(query, key, value, pattern, sinks=sinks, dropout=factors, **options)
+
+    seeds = [
+        draw.tensor(*shape[:3], value_size, std=std),
+        draw.tensor(*shape[:3], dtype=torch.float32),
+    ]
+    return Workload(function, reference, inputs, seeds)
+
+
+def _slot_product(draw, product, table):
+    """`table` gives the rows of t2 as (length, heads, slots)."""
+    length, heads, slots = table.shape
+    batch, size, is_sum = draw.randint(1, 2), draw.size(draw.choice([20, 130])), draw.chance(0.5)
+    widths = (slots, size, size) if is_sum else (size, size, slots)
+    t1, t2, seed = (draw.tensor(batch, length, heads, width) for width in widths)
+    return Workload(
+        functools.partial(product, is_t1_diagonaled=is_sum),
+        functools.partial(products.dense_product, table=table, is_sum=is_sum),
+        [t1, t2],
+        [seed],
+    )
+
+
+def _band(draw, longest, dropout):
+    length, heads = draw.size(longest), draw.randint(1, 3)
+    d = draw.integers(1, draw.choice([2, 6, 200]), heads)
+    band = {"w": draw.size(70) - 1, "d": d, "autoregressive": draw.chance(0.3)}
+    table = products.band_table(length, heads, **band)
+    return _slot_product(draw, functools.partial(diagonaled_mm, **band), table)
+
+
+def _table(draw, longest, dropout):
+    length = draw.size(longest)
+    table = draw.integers(-1 - length // 4, length, length, draw.size(40))
+    table[-1, -1] = length - 1
+    product = functools.partial(graph_mm, q_k_mask=table)
+    return _slot_product(draw, product, table[:, None].expand(-1, draw.randint(1, 3), -1))
+
+
+def _linear(draw, longest, dropout):
+    height, width = (draw.size(33) for _ in range(2))
+    layout = draw.mask(draw.uniform(0.1, 1), draw.randint(1, 6), draw.randint(1, 6))
+    layout[-1, -1] = True
+    indices = F.pad(layout.sum(1).cumsum(0), (1, 0)), layout.nonzero()[:, 1].contiguous()
+    rows = draw.size(draw.choice([9, longest]))
+    shape = layout.shape[0] * height, layout.shape[1] * width
+
+    def function(x, blocks, bias=None):
+        stored = torch.zeros(blocks.shape, dtype=blocks.dtype)
+        weight = torch.sparse_bsr_tensor(*indices, stored, shape, check_invariants=True)
+        parameters = {"blocks": blocks} | ({} if bias is None else {"bias": bias})
+        return torch.func.functional_call(longattn.BlockSparseLinear(weight, bias), parameters, x)
+
+    def reference(x, blocks, bias=None):
+        weight = blocks.new_zeros(*layout.shape, height, width).index_put((layout,), blocks)
+        return F.linear(x, weight.transpose(1, 2).reshape(shape), bias)
+
+    inputs = [draw.tensor(rows, shape[1]), draw.tensor(int(layout.sum()), height, width)]
+    inputs += [draw.tensor(shape[0])] if draw.chance(0.5) else []
+    return Workload(function, reference, inputs, [draw.tensor(rows, shape[0])])
+
+
+_PRODUCT_DTYPES = [*oracle.DTYPES, torch.float64]
+#: Each family's maker and dtypes.
+FAMILIES = {
+    "window": (functools.partial(_attention, _window), oracle.DTYPES),
+    "blocks": (functools.partial(_attention, _blocks), oracle.DTYPES),
+    "graph": (functools.partial(_attention, _graph), oracle.DTYPES),
+    "band": (_band, _PRODUCT_DTYPES),
+    "table": (_table, _PRODUCT_DTYPES),
+    "linear": (_linear, _PRODUCT_DTYPES),
+}
+
+
+def make(family, seed, *, longest=300, dropout=True):
+    """Consecutive seeds go round the family's dtypes. Dropout uses torch's global seed."""
+    maker, dtypes = FAMILIES[family]
+    return maker(Draw(f"{family} {seed}", dtypes[seed % len(dtypes)]), longest, dropout)
+
+
+def run_case(case):
+    """Run (family, seed). Worker processes can import this, unlike a function in a test file."""
+    return make(*case, dropout=False).run()
