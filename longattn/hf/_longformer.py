@@ -140,17 +140,18 @@ def patched_class(module: torch.nn.Module) -> type | None:
         return None
     if not isinstance(module, (*_ATTENTION_CLASSES, *_ENCODER_CLASSES)):
         return None
-    name = type(module).__name__
+    original: type = type(module)
+    name = original.__name__
     if "forward" in vars(module):
         raise ValueError(
             f"patch cannot change a {name} whose forward has been replaced, as device_map and "
             "offloading do. Patch the model first, then dispatch it."
         )
     if not is_attention(module):
-        return _encoder_class(type(module))
-    if type(module) not in _ATTENTION_CLASSES:
+        return _encoder_class(original)
+    if original not in _ATTENTION_CLASSES:
         raise TypeError(
             f"patch replaces only transformers' own self-attention classes; got the subclass "
             f"{name}, whose changes would be lost. Call longattn.attention in it instead."
         )
-    return _ATTENTION_CLASSES[type(module)]
+    return _ATTENTION_CLASSES[original]

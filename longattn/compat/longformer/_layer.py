@@ -97,10 +97,13 @@ def _check_inputs(hidden: Tensor, signs: Tensor | None) -> None:
 
 def _fused(
     query: Tensor, key: Tensor, value: Tensor, window: longattn.Window, call: _Call, **masks: Any
-) -> Tensor:
-    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    output = longattn.attention(*heads_first, window, dropout_p=call.dropout_p, **masks)
-    return output.transpose(1, 2)
+) -> tuple[Tensor, Tensor]:
+    """Return the output and its (batch, length, heads) log-sum-exp."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    output, lse = longattn.attention(
+        query, key, value, window, dropout_p=call.dropout_p, return_lse=True, **masks
+    )
+    return output.transpose(1, 2), lse.transpose(1, 2)
 
 
 def _local(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
@@ -108,32 +111,32 @@ def _local(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
     window = longattn.Window(call.reach, 0 if call.causal else call.reach, call.dilation)
     tokens = call.globals
     if tokens is None or not call.causal:
-        is_global = None if tokens is None else tokens.mask
-        return _fused(query, key, value, window, call, key_mask=call.is_real, global_mask=is_global)
+        masks = {"key_mask": call.is_real, "global_mask": None if tokens is None else tokens.mask}
+        return _fused(query, key, value, window, call, **masks)[0]
 
     # `global_mask` would show later global tokens too. Instead, the window as a whole joins the
     # earlier ones' softmax, with its log-sum-exp as its score.
-    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    near, lse = longattn.attention(
-        *heads_first, window, key_mask=call.is_local, dropout_p=call.dropout_p, return_lse=True
-    )
+    near, lse = _fused(query, key, value, window, call, key_mask=call.is_local)
     far_scores = _scores_of_global_keys(query, key, tokens, call)
-    shares = _softmax(torch.cat([lse.transpose(1, 2)[..., None], far_scores], dim=-1))
+    shares = _softmax(torch.cat([lse[..., None], far_scores], dim=-1))
     far = _sum_of_global_values(dropout(shares[..., 1:], call.dropout_p), value, tokens)
-    return (shares[..., :1] * near.transpose(1, 2) + far).to(value.dtype)
+    return (shares[..., :1] * near + far).to(value.dtype)
 
 
 def _local_with_weights(
     query: Tensor, key: Tensor, value: Tensor, call: _Call
 ) -> tuple[Tensor, Tensor]:
     """As `_local`, through stored weights, so that they carry the output's dropout and gradient."""
-    dilation = call.dilation
-    if isinstance(dilation, tuple):
-        dilation = torch.tensor(dilation, dtype=torch.int32, device=query.device)
 
     def band_product(first: Tensor, second: Tensor, is_first_a_band: bool) -> Tensor:
         return diagonaled_mm(
-            first.float(), second.float(), call.reach, dilation, is_first_a_band, 0, call.causal
+            first.float(),
+            second.float(),
+            call.reach,
+            call.dilation,
+            is_first_a_band,
+            0,
+            call.causal,
         )
 
     is_local = call.is_local[:, :, None, None].expand(-1, -1, query.shape[2], 1)
@@ -167,7 +170,7 @@ def _global(
     key, value = (layer(hidden).unflatten(-1, (heads, dim)) for layer in (to_key, to_value))
     if not (needs_weights or call.causal):
         everything = longattn.Window(None, None)
-        return _fused(query, key, value, everything, call, key_mask=call.is_real), None
+        return _fused(query, key, value, everything, call, key_mask=call.is_real)[0], None
     scores = torch.einsum("bshd,blhd->bhsl", query * dim**-0.5, key)
     weights = _global_weights(scores, tokens, call)
     return torch.einsum("bhsl,blhd->bshd", weights, _without_padding(value, call)), weights
