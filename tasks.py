@@ -135,7 +135,7 @@ def shell(c: Context, engine: str | None = None) -> None:
 def lint(c: Context) -> None:
     """Run ruff, import-linter and mypy."""
     environment = venvs.develop()
-    commands = ["ruff check", "ruff format --check", "lint-imports --no-cache", "mypy"]
+    commands = ["ruff check", "ruff format --check", "lint-imports --no-cache --no-logo", "mypy"]
     with host.step("lint"):
         if failed := [command for command in commands if environment.run(command.split())]:
             raise host.TaskError(f"Failed: {', '.join(failed)}. The findings are above.")

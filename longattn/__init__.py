@@ -3,7 +3,8 @@
 from importlib.util import find_spec as _find_spec
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from longattn._version import __version__ as __version__
+
 __all__ = [
     "BlockSparse",
     "BlockSparseLinear",

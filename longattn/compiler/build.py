@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from longattn import __version__
 from longattn._spec import MANIFEST_FILE, Library, Manifest
+from longattn._version import __version__
 from longattn.compiler.cache import Cache, make_key, sha256, write_atomically
 from longattn.compiler.errors import BuildError
 from longattn.compiler.targets import Target

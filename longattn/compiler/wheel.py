@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from longattn import __version__
 from longattn._spec import MANIFEST_FILE, Manifest
+from longattn._version import __version__
 from longattn.compiler.cache import write_atomically
 from longattn.compiler.errors import BuildError
 from longattn.compiler.sources import PACKAGE

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from longattn import __version__
 from longattn._spec import ABI, CUDA, MANIFEST_FILE, Library, Manifest
+from longattn._version import __version__
 from longattn.runtime import _cuda, _targets
 from longattn.runtime._errors import REINSTALL, LoadError
 from longattn.runtime._ffi import import_ffi
