@@ -1,6 +1,8 @@
 """`pytest --device=emulated`: CPU tensors go through the CUDA launch code to emulated kernels."""
 
+import functools
 import importlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ class Emulation:
     def __init__(self):
         self.catalogue = {kernel.name: kernel for kernel in catalogue.kernels()}
         self.loaded = {}
+        self.launches = Counter()
         self._never_launched = []
 
     def kernel(self, name, _device=None):
@@ -25,32 +28,41 @@ class Emulation:
             assert name in self.catalogue, f"The CUDA catalogue has no kernel {name!r}."
             source = compiler.translation_unit(self.catalogue[name])
             self.loaded[name] = device.Kernel(name, source)
-        return self.loaded[name]
+        return functools.partial(self._launch, name)
+
+    def _launch(self, name, *arguments):
+        self.launches[name] += 1
+        self.loaded[name](*arguments)
 
     def install(self, monkeypatch):
         monkeypatch.setattr(runtime, "kernel", self.kernel)
         monkeypatch.setattr(_backends, "launcher", _cuda_launcher)
 
     def unlaunched(self):
-        launched = {name for name, kernel in self.loaded.items() if kernel.launches}
-        return sorted(self.catalogue.keys() - launched)
+        return sorted(self.catalogue.keys() - self.launches.keys())
 
     def pytest_sessionstart(self, session):
         monkeypatch = pytest.MonkeyPatch()
         self.install(monkeypatch)
         session.config.add_cleanup(monkeypatch.undo)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node):
+        """Under pytest-xdist, each worker hands in its counts."""
+        self.launches.update(getattr(node, "workeroutput", {}).get("launches", {}))
+
     def pytest_sessionfinish(self, session):
-        if session.exitstatus == pytest.ExitCode.OK and _runs_everything(session.config):
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["launches"] = dict(self.launches)
+        elif session.exitstatus == pytest.ExitCode.OK and _runs_everything(session.config):
             self._never_launched = self.unlaunched()
             if self._never_launched:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter):
         total = len(self.catalogue)
-        launches = sum(kernel.launches for kernel in self.loaded.values())
         terminalreporter.write_line(
-            f"emulated, not run on a GPU: {launches} launches of "
+            f"emulated, not run on a GPU: {self.launches.total()} launches of "
             f"{total - len(self.unlaunched())} of the {total} CUDA kernels"
         )
         for name in self._never_launched:

@@ -5,6 +5,7 @@ uses torch's current stream. Nothing here synchronises or copies from the host, 
 captured in a CUDA graph. Nothing here uses `torch.cuda`, so the emulator can run it.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -95,5 +96,11 @@ def dropout_arguments(p: float) -> tuple[int, float]:
 
 
 def or_empty(tensor: Tensor | None, like: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
-    """Stand in for an absent argument with one whose sizes are all 0, for the kernel to test."""
-    return like.new_empty((0,) * rank, dtype=dtype) if tensor is None else tensor
+    """Stand in for an absent argument with one whose first size is 0, for the kernel to test."""
+    return _empty(like.device, dtype, rank) if tensor is None else tensor
+
+
+@functools.cache
+def _empty(device: torch.device, dtype: torch.dtype, rank: int) -> Tensor:
+    """It has no memory, so any stream and any graph may share it."""
+    return torch.empty((0, *[1] * (rank - 1)), dtype=dtype, device=device)

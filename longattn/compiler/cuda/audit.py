@@ -9,19 +9,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from longattn.compiler import audit
+from longattn.compiler import audit, pins
 from longattn.compiler.cuda import nvcc, stub, trial_call
 from longattn.compiler.errors import BuildError, run_tool
 
 #: These must use tensor cores. Kernels named *float32* must not, as that would mean TF32.
-TENSOR_CORE_KERNELS = "tiled_*float16*"
+TENSOR_CORE_KERNELS = "tiled_[fb]*ward*float16*"
 _EXACT_KERNELS = "*float32*"
 _REACHED_THE_STUB = "CUDA driver is a stub library"
 
 
 def check_kernel(name: str, code: bytes, toolkit: nvcc.Toolkit) -> None:
-    """Raise if one kernel's object spills, or is wrong in its use of tensor cores."""
-    problems = list(_spills(code, toolkit))
+    """Raise if one kernel's object spills, or is wrong in its use of tensor cores.
+
+    Tiles are chosen for the pinned nvcc and the default architectures. With a user's own toolkit
+    or an extra architecture, a spill is a warning: it costs only speed, and they cannot mend it.
+    """
+    problems = []
+    chosen = toolkit.version == pins.NVCC["nvidia-cuda-nvcc"]
+    for target, spill in _spills(code, toolkit):
+        if chosen and int(target.removeprefix("sm_")) in nvcc.ARCHITECTURES:
+            problems.append(spill)
+        else:
+            print(f"warning: {spill}", file=sys.stderr)
     if fnmatchcase(name, TENSOR_CORE_KERNELS):
         problems += [
             f"{name} has no HMMA instruction for {target}, so it uses no tensor core"
@@ -64,14 +74,14 @@ def _sections(text: str, kind: str) -> Iterator[tuple[str, str]]:
             yield match[1], section
 
 
-def _spills(code: bytes, toolkit: nvcc.Toolkit) -> Iterator[str]:
+def _spills(code: bytes, toolkit: nvcc.Toolkit) -> Iterator[tuple[str, str]]:
     usage = re.compile(r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
     for target, text in _sections(dump("-res-usage", code, toolkit), "elf"):
         if not (functions := usage.findall(text)):
-            yield f"cuobjdump's report of the registers for {target} cannot be read"
+            yield target, f"cuobjdump's report of the registers for {target} cannot be read"
         for function, stack, local in functions:
             if size := int(stack) + int(local):
-                yield f"{function} spills {size} bytes to local memory on {target}"
+                yield target, f"{function} spills {size} bytes to local memory on {target}"
 
 
 def _missing_code(library: bytes, kernels: Sequence[str], cuda: nvcc.Setup) -> Iterator[str]:

@@ -1,6 +1,26 @@
 """Every CUDA kernel that the wheel holds. Importing this needs no TVM."""
 
-from longattn._spec import Kernel
+from longattn._spec import CUDA_TILED_SIZES, Kernel
+
+# By padded head size, a tile for each of these kernels: its rows, its columns, how many blocks
+# should fit in a multiprocessor's registers, and whether the rows are held in registers.
+# Larger tiles come too close to the limit of 255 registers, and spill for some architecture.
+_TILED_STEPS = ("forward", "backward_query", "backward_key")
+_TILE_FIELDS = ("rows", "columns", "resident", "hold")
+_TENSOR_CORE_TILES = {
+    32: ((128, 32, 2, 1), (128, 32, 2, 1), (128, 32, 2, 0)),
+    64: ((128, 32, 2, 1), (128, 32, 2, 0), (64, 64, 2, 1)),
+    96: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
+    128: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
+    256: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
+}
+_FLOAT32_TILES = {
+    32: ((64, 64, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
+    64: ((64, 32, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
+    96: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
+    128: ((64, 16, 2, 0), (32, 16, 2, 0), (32, 16, 2, 0)),
+    256: ((32, 16, 2, 0), (32, 8, 2, 0), (32, 8, 2, 0)),
+}
 
 
 def kernels() -> list[Kernel]:
@@ -13,7 +33,21 @@ def kernels() -> list[Kernel]:
 
 
 def _tiled() -> list[Kernel]:
-    return []
+    module, found = "longattn.compiler.cuda.tiled", []
+    for dtype in ("float16", "bfloat16", "float32"):
+        found.append(Kernel(f"tiled_statistics_{dtype}", f"{module}:statistics", {"dtype": dtype}))
+        tiles = _FLOAT32_TILES if dtype == "float32" else _TENSOR_CORE_TILES
+        found += [
+            Kernel(
+                f"tiled_{step}_{dtype}_{size}",
+                f"{module}:{step}",
+                options={"dtype": dtype, "size": size},
+                tile=dict(zip(_TILE_FIELDS, tile, strict=True)),
+            )
+            for size in CUDA_TILED_SIZES
+            for step, tile in zip(_TILED_STEPS, tiles[size], strict=True)
+        ]
+    return found
 
 
 def _gather() -> list[Kernel]:

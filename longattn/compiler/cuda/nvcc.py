@@ -48,7 +48,8 @@ _MATHS = (
     "asin sin sinh acos cos cosh atan atan2 tan tanh"
 )
 _STANDARD_HEADERS = {
-    "new": "#include <stddef.h>\nnamespace std { using ::size_t; enum class align_val_t : size_t; }",
+    "new": "#include <stddef.h>\n"
+    "namespace std { using ::size_t; enum class align_val_t : size_t; }",
     "cstdlib": "#include <stdlib.h>",
     "utility": "namespace std { template <class T> T&& forward(T& x) { return (T&&)x; } }",
     "cmath": "#include <math.h>\n#include <stdlib.h>\n"

@@ -101,6 +101,15 @@ def ceil_div(count: Expr, size: Expr) -> Expr:
     return div(count + (size - 1), size)
 
 
+def unravel(index: Expr, *inner: Expr) -> list[Expr]:
+    """Split a row-major index into int32 coordinates, given every extent but the first."""
+    coordinates = []
+    for extent in reversed(inner):
+        coordinates.append(let(mod(index, cast(extent, "int32"))))
+        index = let(div(index, cast(extent, "int32")))
+    return [index, *reversed(coordinates)]
+
+
 def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
     """C's conditional. To skip a load that would be out of bounds, use `when`."""
     dtype = dtype_of(no if isinstance(yes, int | float) else yes)
@@ -153,6 +162,13 @@ def unrolled(count: int) -> Any:
     return T.unroll(count)
 
 
+@contextlib.contextmanager
+def each(outer: int, inner: int) -> Iterator[tuple[Expr, Expr]]:
+    """Two `unrolled` loops, one in the other."""
+    with unrolled(outer) as i, unrolled(inner) as j:
+        yield i, j
+
+
 def repeat_while(condition: Expr) -> Any:
     """`with repeat_while(condition)`. The condition may only read variables and memory."""
     return T.While(condition)
@@ -178,25 +194,38 @@ class Array:
         offset = let(self._position(index), "offset")
         return Array(self.buffer, self.dtype, self.strides[len(index) :], offset)
 
+    def shifted(self, elements: Expr, strides: Sequence[Expr] | None = None) -> "Array":
+        """Start some elements further on in memory."""
+        offset = let(self.offset + cast(elements, dtype_of(self.offset)), "offset")
+        return Array(self.buffer, self.dtype, strides or self.strides, offset)
+
+    def words(self, *index: Expr) -> "Array":
+        """View the memory from an aligned element onwards as uint32, to move it unconverted."""
+        return Array(self._view(index, "uint32", 4), "uint32", (1,))
+
+    def bytes(self, *index: Expr) -> "Array":
+        """View global memory from an element onwards as bytes, through a pointer found now."""
+        view = self._view(index, "uint8", const(2**62, "int64"))
+        return Array(view, "uint8", (1,), const(0, "int64"))
+
     def address(self, *index: Expr) -> Expr:
         return T.address_of(self.buffer[self._position(index)])
 
     def load_vector(self, index: Any, count: int) -> list[Expr]:
         """Load 2 or 4 neighbours of 4 bytes or more each, aligned to their total size."""
-        vector = let(self._vector_at(index, count)[0])
+        vector = let(self._view(index, f"{self.dtype}x{count}", 1)[0])
         return [tirx.Shuffle([vector], [lane]) for lane in range(count)]
 
     def store_vector(self, index: Any, values: Sequence[Expr]) -> None:
         """The reverse of `load_vector`."""
         vector = tirx.Shuffle([let(cast(x, self.dtype)) for x in values], list(range(len(values))))
-        T.buffer_store(self._vector_at(index, len(values)), vector, [0])
+        T.buffer_store(self._view(index, f"{self.dtype}x{len(values)}", 1), vector, [0])
 
-    def _vector_at(self, index: Any, count: int) -> Any:
+    def _view(self, index: Any, dtype: str, length: Expr) -> Any:
         # With a vector index instead, TVM would load one by one unless it could prove alignment.
         buffer = self.buffer
         pointer = let(T.address_of(buffer[self._position(index)]), "pointer")
-        dtype = f"{self.dtype}x{count}"
-        return T.decl_buffer((1,), dtype, data=pointer, scope=buffer.scope(), layout=None)
+        return T.decl_buffer((length,), dtype, data=pointer, scope=buffer.scope(), layout=None)
 
     def _position(self, index: Any) -> Expr:
         position, dtype = self.offset, dtype_of(self.offset)
@@ -344,6 +373,15 @@ def shuffle_xor(value: Expr, bits: Expr) -> Expr:
 def ballot(condition: Expr) -> Expr:
     """Return a uint32 whose bit `l` is lane `l`'s condition."""
     return let(T.call_extern("uint32", "__ballot_sync", _all_lanes(), condition))
+
+
+def warp_any(condition: Expr) -> Expr:
+    return ballot(condition) != const(0, "uint32")
+
+
+def warp_integer(operation: str, value: Expr) -> Expr:
+    """The "min" or "max" of a whole warp's int32 values, in one instruction."""
+    return let(T.call_extern("int32", f"__reduce_{operation}_sync", _all_lanes(), value))
 
 
 def warp_reduce(value: Expr, combine: Callable[[Expr, Expr], Expr], width: int = WARP) -> Expr:

@@ -74,6 +74,7 @@ T min(T a, T b) {
   return a < b ? a : b;
 }
 
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -90,6 +91,8 @@ EMULATOR_UNCHECKED T EmulatorShuffle(int line, unsigned mask, T value, int sourc
 #define __shfl_sync(mask, value, lane) EmulatorShuffle(__LINE__, mask, value, lane)
 #define __shfl_xor_sync(mask, value, bits) __shfl_sync(mask, value, threadIdx.x ^ (bits))
 #define __ballot_sync(mask, condition) emulator::Ballot(__LINE__, mask, condition)
+#define __reduce_min_sync(mask, value) emulator::Extreme(__LINE__, mask, value, false)
+#define __reduce_max_sync(mask, value) emulator::Extreme(__LINE__, mask, value, true)
 #define __syncthreads() emulator::Barrier(__LINE__)
 #define __syncwarp() emulator::WarpBarrier(__LINE__)
 #define __cvta_generic_to_shared emulator::SharedOffset

@@ -29,6 +29,7 @@ void Barrier(int line);
 void WarpBarrier(int line);
 uint64_t Shuffle(int line, unsigned mask, uint64_t bits, int source);
 uint32_t Ballot(int line, unsigned mask, bool condition);
+int Extreme(int line, unsigned mask, int value, bool greatest);
 
 void* StaticShared(int line, size_t bytes);
 void* DynamicShared();
@@ -39,6 +40,7 @@ void cp_async_cg_shared_global(uint32_t to, const void* from, size_t bytes, size
 void cp_async_ca_shared_global(uint32_t to, const void* from, size_t bytes, size_t valid);
 void cp_async_commit_group();
 void cp_async_wait_group(size_t pending);
+inline void cp_async_wait_all() { cp_async_commit_group(), cp_async_wait_group(0); }
 void LoadMatrices(uint32_t* out, uint32_t address, bool transposed);
 void MultiplyAdd(float* c, const uint32_t* ab, bool bfloat16);
 uint16_t ToHalf(float value, bool bfloat16);

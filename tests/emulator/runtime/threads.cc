@@ -183,6 +183,18 @@ uint32_t Ballot(int line, unsigned mask, bool condition) {
   return mine;
 }
 
+int Extreme(int line, unsigned mask, int value, bool greatest) {
+  RequireFullMask(mask);
+  int mine = greatest ? value : ~value;  // The complement reverses the order.
+  auto reduce = [](void* const* all) {
+    int best = *static_cast<int*>(*all);
+    for (int l = 1; l < kWarp; ++l) best = std::max(best, *static_cast<int*>(all[l]));
+    for (int l = 0; l < kWarp; ++l) *static_cast<int*>(all[l]) = best;
+  };
+  Collective(reduce, &mine, line);
+  return greatest ? mine : ~mine;
+}
+
 EMULATOR_EXPORT void emulator_set_schedule(int number) { random_state = schedule = number; }
 EMULATOR_EXPORT void* emulator_last_stream() { return launch.stream; }
 EMULATOR_EXPORT int emulator_last_device() { return launch_device; }

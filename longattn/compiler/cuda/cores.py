@@ -1,0 +1,269 @@
+"""The two matrix products of tiled attention: on tensor cores, and in exact float32.
+
+A block keeps `rows` tokens in shared memory and visits `columns` others at a time. Each warp owns
+whole rows. A thread holds `thread_rows` by `thread_columns` of each tile of scores, and `lanes`
+neighbouring threads share their rows. Tiles in shared memory are made of 16-byte chunks.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from longattn.compiler.cuda import primitives as cu
+from longattn.compiler.cuda.primitives import WARP, Array, Expr
+
+CHUNK_BYTES = 16
+THREADS = 128
+WARPS = THREADS // WARP
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One head of a tensor argument."""
+
+    array: Array  # (length, size), with rows of whole and aligned chunks.
+    size: Expr
+
+    def at(self, position: Expr, column: Expr = 0) -> Array:
+        """Return the bytes of a row, from a column onwards."""
+        # Launch code ensures that the stride fits 32 bits, which makes this one instruction.
+        stride = cu.cast(self.array.strides[0] * cu.ITEM_BYTES[self.array.dtype], "uint32")
+        distance = cu.cast(cu.cast(position, "uint32"), "int64") * cu.cast(stride, "int64")
+        return self.array.bytes(0, column).shifted(distance)
+
+
+class Cores(ABC):
+    """What the kernels need of either kind of arithmetic. `size` is the padded head size."""
+
+    lanes: int
+
+    def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
+        self.dtype, self.size, self.rows, self.columns = dtype, size, rows, columns
+        self.thread = thread
+        self.lane = cu.let(thread & (WARP - 1), "lane")
+        self.warp_rows = rows // WARPS
+        self.first_row = cu.let((thread >> 5) * self.warp_rows, "first_row")
+        self.thread_rows = self.warp_rows * self.lanes // WARP
+        self.thread_columns = columns // self.lanes
+        self.chunk = CHUNK_BYTES // cu.ITEM_BYTES[dtype]  # In elements.
+        # The same chunk of eight rows must cover all the banks. A chunk of padding does that for
+        # free, and where there is no room for it, chunks are permuted.
+        self._permuted = dtype in cu.PTX_HALVES and size > 128
+        self.pitch = size if self._permuted else size + self.chunk
+        # This many threads move neighbouring chunks of one row.
+        self.team = math.gcd(size // self.chunk, 8)
+        self._group, self._member = cu.div(self.lane, self.lanes), cu.mod(self.lane, self.lanes)
+
+    def row(self, r: Expr) -> Expr:
+        """The row of the tile that is a thread's `r`th."""
+        return self.first_row + r * (WARP // self.lanes) + self._group
+
+    @property
+    def leads_rows(self) -> Expr:
+        """True in one of the threads that share rows."""
+        return self._member == 0
+
+    def accumulator(self, width: int) -> Array:
+        """Return zeros for a thread's part of `rows` by `width` results."""
+        return cu.registers((self.thread_rows, width // self.lanes), "float32", 0, "sums")
+
+    def copy(
+        self, count: int, position: Callable[[Expr], Expr], *pairs: tuple[Array, Rows]
+    ) -> None:
+        """Start to fill each pair's tile from its rows. A negative position gives zeros."""
+        at_once = THREADS // self.team
+        chunk = cu.let(cu.mod(self.thread, self.team), "chunk")
+        with cu.unrolled(-(-count // at_once)) as turn:
+            row = cu.let(turn * at_once + cu.div(self.thread, self.team), "row")
+            with cu.when(row < count if count % at_once else True):
+                source = cu.let(position(row), "position")
+                for tile, rows in pairs:
+                    self._copy_row(tile, row, chunk, rows, source)
+
+    def _copy_row(self, tile: Array, row: Expr, chunk: Expr, rows: Rows, position: Expr) -> None:
+        source = rows.at(cu.maximum(position, 0), chunk * self.chunk)
+        with cu.unrolled(self.size // self.chunk // self.team) as i:
+            first = i * self.team
+            real = cu.all_of(position >= 0, (first + chunk) * self.chunk < rows.size)
+            count = cu.cast(cu.select(real, CHUNK_BYTES, 0), "uint32")
+            to = tile.address(self.offset(row, chunk, first))
+            cu.ptx("cp.async.cg.shared.global", to, source.address(first * CHUNK_BYTES), 16, count)
+
+    def offset(self, row: Expr, chunk: Expr, first: Expr = 0) -> Expr:
+        """Where a row's chunk `first + chunk` lies. The two have no bit in common."""
+        if not self._permuted:
+            return row * self.pitch + chunk * self.chunk + first * self.chunk
+        near = cu.mod(first, 8)
+        permuted = near ^ (chunk ^ cu.mod(row, 8))
+        return row * self.pitch + permuted * self.chunk + (first - near) * self.chunk
+
+    @abstractmethod
+    def column(self, c: Expr) -> Expr:
+        """The column of the tile that is a thread's `c`th."""
+
+    @abstractmethod
+    def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
+        """Return `visited -> own @ visited.T`. With `hold`, `own` may move to registers now."""
+
+    @abstractmethod
+    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+        """`sums += weights @ visited[:, :width]`."""
+
+    @abstractmethod
+    def store(
+        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
+    ) -> None:
+        """Write each row whose position is not negative. This may overwrite the tile `own`."""
+
+
+class TensorCores(Cores):
+    """float16 and bfloat16, with mma.m16n8k16 and float32 sums."""
+
+    lanes = 4
+
+    def column(self, c: Expr) -> Expr:
+        return cu.div(c, 2) * 8 + cu.mod(c, 2) + self._member * 2
+
+    def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
+        steps, slabs = self.size // 16, self.thread_rows // 2
+        own = own.shifted(self.first_row * self.pitch)
+
+        def load(fragments: Array, step: Expr) -> None:
+            with cu.unrolled(slabs) as slab:
+                self._load(fragments.at(slab), own, slab, step, "a")
+
+        if hold:
+            held = cu.registers((steps, slabs, 4), "uint32", name="held")
+            with cu.unrolled(steps) as step:
+                load(held.at(step), step)
+
+        def multiply(visited: Array) -> Array:
+            scores = cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
+            with cu.unrolled(steps) as step:
+                if hold:
+                    left = held.at(step)
+                else:
+                    load(left := cu.registers((slabs, 4), "uint32", name="a"), step)
+                with cu.unrolled(self.columns // 16) as n:
+                    right = cu.registers((4,), "uint32", name="b")
+                    self._load(right, visited, n, step, "b")
+                    self._multiply_add(scores, n, left, right)
+            return scores
+
+        return multiply
+
+    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+        slabs = self.thread_rows // 2
+        with cu.unrolled(self.columns // 16) as step:
+            # Two neighbouring tiles of results are laid out like one left operand.
+            left = cu.registers((slabs, 4), "uint32", name="a")
+            with cu.each(slabs, 4) as (slab, i):
+                r, c = 2 * slab + cu.mod(i, 2), 4 * step + cu.div(i, 2) * 2
+                left[slab, i] = self._pack(weights[r, c], weights[r, c + 1])
+            with cu.unrolled(width // 16) as n:
+                right = cu.registers((4,), "uint32", name="b")
+                self._load(right, visited, step, n, "transposed b")
+                self._multiply_add(sums, n, left, right)
+
+    def store(
+        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
+    ) -> None:
+        # A thread has 4 bytes of each chunk. Through shared memory, it gets whole chunks.
+        cu.warp_barrier()
+        with cu.each(self.thread_rows, width // self.chunk) as (r, chunk):
+            pair = own.words(self.offset(self.row(r), 0, chunk) + self._member * 2)
+            pair[0] = self._pack(sums[r, 2 * chunk], sums[r, 2 * chunk + 1])
+        cu.warp_barrier()
+        at_once = WARP // self.team
+        chunk = cu.let(cu.mod(self.lane, self.team), "chunk")
+        with cu.each(self.warp_rows // at_once, width // self.chunk // self.team) as (turn, i):
+            row = cu.let(self.first_row + turn * at_once + cu.div(self.lane, self.team), "row")
+            target, column = cu.let(position(row)), cu.let((i * self.team + chunk) * self.chunk)
+            with cu.when(cu.all_of(target >= 0, column < out.size)):
+                bits = own.words(self.offset(row, chunk, i * self.team)).load_vector(0, 4)
+                out.at(target, column).words(0).store_vector(0, bits)
+
+    def _load(self, fragment: Array, tile: Array, down: Expr, across: Expr, operand: str) -> None:
+        """Load the 16 by 16 square (down, across) of a tile as one kind of mma operand."""
+        middle, high = (self.lane >> 3) & 1, self.lane >> 4
+        lower, right = (high, middle) if operand == "b" else (middle, high)
+        offset = self.offset((self.lane & 7) + lower * 8, right, across * 2)
+        transpose = ".trans" if operand == "transposed b" else ""
+        cu.ptx(
+            f"ldmatrix.sync.aligned.m8n8.x4{transpose}.shared.b16",
+            *(fragment[i] for i in range(4)),
+            tile.address(offset + down * (16 * self.pitch)),
+        )
+
+    def _multiply_add(self, sums: Array, n: Expr, left: Array, right: Array) -> None:
+        """Add a product to the `n`th 16 columns of `sums`."""
+        kind = cu.PTX_HALVES[self.dtype]
+        with cu.each(self.thread_rows // 2, 2) as (slab, half):
+            cells = [sums[2 * slab + r, 4 * n + 2 * half + c] for r in (0, 1) for c in (0, 1)]
+            operands = *(left[slab, i] for i in range(4)), right[2 * half], right[2 * half + 1]
+            instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+            cu.ptx(instruction, *cells, *operands, *cells)
+
+    def _pack(self, low: Expr, high: Expr) -> Expr:
+        return cu.ptx_value(f"cvt.rn.{cu.PTX_HALVES[self.dtype]}x2.f32", "uint32", high, low)
+
+
+class PlainCores(Cores):
+    """float32, with ordinary fused multiply-adds on a small tile of registers."""
+
+    lanes = 8
+
+    def column(self, c: Expr) -> Expr:
+        return c * self.lanes + self._member
+
+    def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
+        def multiply(visited: Array) -> Array:
+            scores = cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
+            with cu.loop(0, self.size // self.chunk, unroll=2) as chunk:
+                left = cu.registers((self.thread_rows, self.chunk), "float32", name="a")
+                with cu.unrolled(self.thread_rows) as r:
+                    for i, x in enumerate(self._chunk(own, self.row(r), chunk)):
+                        left[r, i] = x
+                with cu.unrolled(self.thread_columns) as c:
+                    right = self._chunk(visited, self.column(c), chunk)
+                    with cu.unrolled(self.thread_rows) as r:
+                        for i, x in enumerate(right):
+                            scores[r, c] += left[r, i] * x
+            return scores
+
+        return multiply
+
+    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+        with cu.loop(0, self.lanes, unroll=1) as holder, cu.unrolled(self.thread_columns) as c:
+            column = cu.registers((self.thread_rows,), "float32", name="weight")
+            with cu.unrolled(self.thread_rows) as r:
+                column[r] = cu.shuffle(weights[r, c], self._group * self.lanes + holder)
+            with cu.unrolled(width // self.chunk // self.lanes) as n:
+                right = self._chunk(visited, c * self.lanes + holder, self.column(n))
+                with cu.unrolled(self.thread_rows) as r:
+                    for i, x in enumerate(right):
+                        sums[r, n * self.chunk + i] += column[r] * x
+
+    def store(
+        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
+    ) -> None:
+        with cu.each(self.thread_rows, width // self.chunk // self.lanes) as (r, n):
+            target, column = cu.let(position(self.row(r))), cu.let(self.column(n) * self.chunk)
+            with cu.when(cu.all_of(target >= 0, column < out.size)):
+                values = [sums[r, n * self.chunk + i] for i in range(self.chunk)]
+                out.array.store_vector((target, column), values)
+
+    def _chunk(self, tile: Array, row: Expr, chunk: Expr) -> list[Expr]:
+        return tile.load_vector(self.offset(row, chunk), self.chunk)
+
+
+def cores_for(dtype: str, size: int, rows: int, columns: int, thread: Expr) -> Cores:
+    halves = dtype in cu.PTX_HALVES
+    heights, step = ((64, 128), 16) if halves else ((16, 32, 64, 128), 8)
+    if rows not in heights or columns not in range(step, THREADS + 1, step) or size % 32:
+        raise ValueError(
+            f"A {dtype} tile has one of {heights} rows, up to {THREADS} columns in steps of "
+            f"{step}, and a head size in steps of 32, got {rows}, {columns} and {size}."
+        )
+    return (TensorCores if halves else PlainCores)(dtype, size, rows, columns, thread)
