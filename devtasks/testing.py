@@ -125,17 +125,24 @@ def run_groups(stage: Stage, names: Sequence[str]) -> None:
 
 
 def run_on_gpu(stage: Stage) -> None:
-    with _installed(stage) as (environment, tree):
-        if environment.run(["scripts/gpu-stage", stage.wheel, *stage.arguments], tree):
-            raise host.TaskError("The GPU stage failed or was not run. The reason is above.")
+    """Test in the test environment. Benchmark on the host, as FlexAttention needs a compiler."""
+    command: host.Command = ["python", "scripts/gpu-stage", stage.wheel]
+    checks = ["--step=doctor", "--step=tests", "--step=sanitizer"]
+    # compute-sanitizer has to match the driver, so it comes from the host's toolkit.
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")).resolve()
+    with _installed(stage, [toolkit] if toolkit.is_dir() else []) as (environment, tree):
+        variables = {"CUDA_HOME": str(toolkit)}
+        status = environment.run([*command, *checks, *stage.arguments], tree, variables)
+    if status or venvs.develop().run([*command, "--step=benchmark"]):
+        raise host.TaskError("The GPU stage failed or was not run. The reason is above.")
 
 
 @contextlib.contextmanager
-def _installed(stage: Stage) -> Iterator[tuple[Environment, Path]]:
+def _installed(stage: Stage, folders: Sequence[Path] = ()) -> Iterator[tuple[Environment, Path]]:
     """Yield a user's environment with the wheel in it, and a tree with no source package."""
     with (
         _copy_of_checkout(without="longattn") as tree,
-        stage.engine.test([tree, stage.wheel.parent], stage.runtime) as environment,
+        stage.engine.test([tree, stage.wheel.parent, *folders], stage.runtime) as environment,
     ):
         building.install(environment, stage.wheel)
         yield environment, tree

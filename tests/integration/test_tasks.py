@@ -3,9 +3,12 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
+import zipfile
+from unittest.mock import Mock
 
 import docker
 import pytest
@@ -14,7 +17,7 @@ from invoke.parser import Parser
 from support.project import CHECKOUT
 
 import tasks
-from devtasks import building, containers, images, testing
+from devtasks import building, containers, images, repro, testing
 from devtasks.host import TaskError
 from devtasks.requirements import Requirements
 
@@ -103,6 +106,32 @@ def test_markers_are_resolved_for_the_image_and_not_for_the_host():
     )
     assert lock.for_image("x86_64").text == "new==2 --hash=sha256:b --hash=sha256:c\n"
     assert lock.for_image("aarch64").text.endswith("\narm==3\n")
+
+
+def test_a_failed_pull_gives_the_next_step(monkeypatch):
+    engine = Mock()
+    engine.images.get.side_effect = docker.errors.ImageNotFound("absent")
+    engine.images.pull.side_effect = docker.errors.APIError("failed", explanation="no such host")
+    monkeypatch.delenv(images.BASE_VARIABLE, raising=False)
+    monkeypatch.setattr(shutil, "which", lambda program: None)
+    with pytest.raises(TaskError) as caught:
+        images._base(engine)
+    assert re.match(r"error: Cannot pull debian@.*no such host\nPass --", caught.value.message)
+
+
+def test_repro_fails_on_unlike_wheels_and_names_the_member(monkeypatch, tmp_path):
+    def build(engine, scratch, how, arguments):
+        with zipfile.ZipFile(scratch / f"{how.seed}.whl", "w") as archive:
+            archive.writestr("same.py", "")
+            archive.writestr("stamped.so", how.zone)
+        return scratch / f"{how.seed}.whl"
+
+    monkeypatch.setattr(repro, "_build", build)
+    monkeypatch.setattr(repro, "_git", lambda *arguments: "")
+    monkeypatch.setattr(repro, "_KEPT", tmp_path)
+    with pytest.raises(TaskError) as caught:
+        repro.check(Mock(), [])
+    assert "differ in stamped.so. Both" in caught.value.message
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A copy of the project with three tiny kernels in place of the real ones, to edit and build."""
 
+import json
 import os
 import platform
 import re
@@ -103,6 +104,11 @@ class Project:
         assert process.returncode == 0, output
         names = re.findall(r"compiled \w+ (\w+)", output)
         return Work("".join(sorted(names)), "linking" in output)
+
+    def keys(self, *flags):
+        """Return the cache key of every kernel, by target, without building any."""
+        listing = json.loads(self.start(*flags, command="list").communicate()[0])
+        return {name: {entry["key"] for entry in each.values()} for name, each in listing.items()}
 
     def failure(self, *flags, **options):
         """Return the message of a build that must fail, and without a traceback."""

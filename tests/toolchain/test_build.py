@@ -11,7 +11,7 @@ import zipfile
 import pytest
 from support.project import BASELINE, Project, Work
 
-from longattn._spec import Manifest
+from longattn._spec import Manifest, TuningRecord
 from longattn.compiler import pins, wheel
 
 FIRST = "compiler/cpu/first.py"
@@ -70,6 +70,23 @@ def test_a_new_pin_is_enforced_then_rebuilds_what_it_affects(project, package, w
     with zipfile.ZipFile(project.wheel) as archive:
         manifest = Manifest.from_json(archive.read("longattn/_kernels/manifest.json").decode())
     assert manifest.toolchain[package] == "99.0"
+
+
+def test_a_tuning_record_rebuilds_only_the_kernel_that_it_changes(project):
+    project.edit("compiler/cpu/catalogue.py", '{"step": 3}', '{"step": 3}, space={"step": (3, 5)}')
+    record = project.root / "record.json"
+    for step, work in ((3, Work()), (5, Work("c", linked=True))):
+        record.write_text(TuningRecord(BASELINE, {"c": {"step": step}}).to_json())
+        assert project.build(f"--tuning={record}") == work
+
+
+def test_a_cuda_flag_or_architecture_invalidates_all_of_cuda_and_nothing_else(project):
+    before = project.keys("--cuda")
+    more_code = project.keys("--cuda-arch=sm_89")
+    project.edit("compiler/cuda/nvcc.py", '"-O3"', '"-O2"')
+    for after in (more_code, project.keys("--cuda")):
+        assert after[BASELINE] == before[BASELINE]
+        assert before["cuda"] and not after["cuda"] & before["cuda"]
 
 
 def test_a_damaged_cache_entry_is_made_again(built, project):

@@ -3,21 +3,19 @@
 import subprocess
 import sys
 
-import pytest
 from support.project import BASELINE
 
 from longattn.compiler import build, sources
 from longattn.compiler.cache import Cache
+from longattn.compiler.cuda import target as cuda
 from longattn.compiler.targets import Cpu
 from longattn.compiler.workers import compile_all
 
 TARGET = Cpu.named(BASELINE)
 
 
-@pytest.fixture(scope="module")
-def jobs():
-    """One kernel from each module of generators."""
-    everything = reversed(build.plan([TARGET]))
+def one_from_each_module(target):
+    everything = reversed(build.plan([target]))
     return list({job.kernel.generator.partition(":")[0]: job for job in everything}.values())
 
 
@@ -25,13 +23,23 @@ def compile_here(job, folder):
     return TARGET.compile(job.kernel, sources.load_generator(job.kernel.generator), folder)
 
 
-def test_a_kernel_is_the_same_alone_first_last_and_twice(jobs, tmp_path):
+def test_a_kernel_is_the_same_alone_first_last_and_twice(tmp_path):
+    jobs = one_from_each_module(TARGET)
     assert len(jobs) > 1
     ((_, alone, _),) = compile_all(jobs[-1:], Cache(tmp_path), processes=1)
     forwards = [compile_here(job, tmp_path) for job in jobs]
     backwards = [compile_here(job, tmp_path) for job in reversed(jobs)]
     assert forwards == backwards[::-1]
     assert forwards[-1] == alone
+
+
+def test_a_cuda_source_is_the_same_first_last_and_twice():
+    def source(job):
+        return cuda.source(job.kernel, sources.load_generator(job.kernel.generator))
+
+    jobs = one_from_each_module(cuda.Cuda.find())
+    assert len(jobs) > 1
+    assert [source(job) for job in jobs] == [source(job) for job in reversed(jobs)][::-1]
 
 
 def test_nothing_registered_in_tvm_outlives_a_build():
