@@ -22,6 +22,11 @@ _KEEP_FREED_PAGES = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
     "MIMALLOC_PURGE_DELAY": "-1",
 }
+#: `python -m longattn.compiler` as the toolchain runs it: with no torch, which is slow to import.
+_COMPILER = (
+    "import runpy, sys; sys.modules['torch'] = None; "
+    "runpy.run_module('longattn.compiler', run_name='__main__')"
+)
 _COMPILER_ERROR = "error: "
 
 _Running = contextlib.AbstractContextManager[Callable[[], bytes]]
@@ -37,16 +42,16 @@ class TimeLimitError(ChildError):
 
 @contextlib.contextmanager
 def started(
-    module: str, arguments: Sequence[str], limit: float | None, extra: Mapping[str, str]
+    arguments: Sequence[str], limit: float | None, extra: Mapping[str, str]
 ) -> Iterator[Callable[[], bytes]]:
-    """Start a module, and yield a function that waits for what it prints.
+    """Start Python, and yield a function that waits for what it prints.
 
     Nothing that the child starts outlives the block.
     """
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.monotonic()
         child = subprocess.Popen(
-            [sys.executable, "-m", module, *arguments],
+            [sys.executable, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=out,
             stderr=log,
@@ -134,7 +139,9 @@ class Bench:
         variables = _KEEP_FREED_PAGES | (
             {} if self.target == CUDA else {TARGET_VARIABLE: self.target}
         )
-        with started("longattn._tuner", [json.dumps(asdict(order))], limit, variables) as wait:
+        with started(
+            ["-m", "longattn._tuner", json.dumps(asdict(order))], limit, variables
+        ) as wait:
             wait()
         if not answer.exists():
             raise ChildError("exited before it had measured anything")
@@ -148,4 +155,4 @@ class Bench:
 
     def _compiler(self, command: str, flags: Sequence[str], limit: float | None) -> _Running:
         arguments = [command, f"--target={self.target}", *self.flags, *flags]
-        return started("longattn.compiler", arguments, limit, {})
+        return started(["-c", _COMPILER, *arguments], limit, {})

@@ -27,7 +27,7 @@ def attention(
             shared = head * key.shape[1] // heads
             places = [(slice(None), head, rows), *[(slice(None), shared, columns)] * 2]
             parts = [t[at].double().requires_grad_() for t, at in zip(inputs, places, strict=True)]
-            result, total = _dense(*parts, mask=mask)
+            result, total = _dense(mask, *parts)
             out[places[0]], lse[places[0]] = result.detach(), total.detach()
             if grad_out is not None:
                 pieces = torch.autograd.grad(result, parts, grad_out[places[0]].double())
@@ -46,6 +46,6 @@ def _compact(found: Runs) -> tuple[Tensor, Tensor, Tensor]:
     return rows, columns, mask
 
 
-def _dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _dense(mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     scores = (query @ key.mT * query.shape[-1] ** -0.5).masked_fill(~mask, -torch.inf)
     return scores.softmax(-1) @ value, scores.logsumexp(-1)

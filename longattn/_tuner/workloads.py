@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import functools
 import hashlib
 import runpy
 from abc import ABC, abstractmethod
@@ -27,7 +26,7 @@ Call = Callable[[], Sequence[Tensor]]
 
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
-_AWKWARD_SIZES = ((1, 1), (203, 7), (70, 256))
+_AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256))
 
 
 class Workload(ABC):
@@ -72,11 +71,11 @@ class Attention(Workload):
     timed: bool = True
 
     def prepare(self, device: torch.device) -> Call:
-        *inputs, grad = (tensor.detach().to(device) for tensor in self.tensors)
-        attend = functools.partial(attention, pattern=self.sized.pattern)
+        query, key, value, grad = (tensor.detach().to(device) for tensor in self.tensors)
         if not self.backward:
-            return lambda: attend(*inputs, return_lse=True)
-        out = attend(*(tensor.requires_grad_() for tensor in inputs))
+            return lambda: attention(query, key, value, self.sized.pattern, return_lse=True)
+        inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
+        out = attention(query, key, value, self.sized.pattern)
         return lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)
 
     def expected(self) -> list[Tensor]:

@@ -21,7 +21,8 @@ def apply(jobs: Sequence[Job], extra: Sequence[Path] = ()) -> tuple[list[Job], d
     The committed records come first, by name, then `extra`. A later record overrides an earlier.
     """
     committed = [(f"{COMMITTED.name}/{path.name}", path) for path in COMMITTED.glob("*.json")]
-    tuned, used = list(jobs), {}
+    tuned = list(jobs)
+    used: dict[str, str] = {}
     for name, path in [*sorted(committed), *((path.name, path) for path in extra)]:
         data, record = _read(path)
         places = {j.kernel.name: at for at, j in enumerate(jobs) if j.target.name == record.target}

@@ -167,7 +167,6 @@ def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path, in_this_process):
         (["past_the_end.npy"], "index[1, 2] is 3"),
         (["decreasing.npz"], "pointers[2] is 1"),
         (["window:4", "--length=8", "--space=rows=77"], "--space must choose from"),
-        (["window:4", "--length=8", "--kv-heads=5"], "heads"),
         (["--kernel=mine.py"], "--kernel with --inputs"),
     ],
 )

@@ -100,6 +100,16 @@ def test_a_broken_kernel_file_is_explained(tmp_path, name, source, message):
         options.planned(parse(f"--kernel={tmp_path / name}"))
 
 
+def test_a_kernel_file_serves_the_targets_that_it_has_a_generator_for(tmp_path):
+    (tmp_path / "gpu_only.py").write_text("def generate_cuda(name): ...")
+    files = f"--kernel={tmp_path / 'gpu_only.py'}", "--only=gpu_only", "--cuda"
+    jobs, _ = options.planned(example(*files))
+    assert [(str(job), job.kernel.generator.split(":")[-1]) for job in jobs] == [
+        (f"{TARGET} pattern_conv", "generate"),
+        ("cuda gpu_only", "generate_cuda"),
+    ]
+
+
 def test_a_kernel_of_ones_own_is_audited(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from tvm.tirx.script import builder as T\n"

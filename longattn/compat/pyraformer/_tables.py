@@ -72,6 +72,6 @@ def get_k_q(q_k_mask: Tensor) -> Tensor:
 
 def _strides(name: str, strides: int | Sequence[int]) -> list[int]:
     """Read one stride as upstream's four levels, and a list as any number of them."""
-    if isinstance(strides, Iterable) and getattr(strides, "ndim", 1):
+    if isinstance(strides, Iterable) and getattr(strides, "ndim", None) != 0:
         return _pyramid.checked_strides(name, strides)
     return [_indices.whole(name, strides, least=1)] * 3

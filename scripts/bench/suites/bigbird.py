@@ -46,7 +46,9 @@ def flex(layout: Tensor, way: str) -> peers.Attention:
     """List the live blocks as full ones, which skip the mask function, or as partial ones."""
     counts = layout.sum(-1).int()[None, None]
     order = layout.int().argsort(dim=-1, descending=True, stable=True).int()[None, None]
-    none = (torch.zeros_like(counts), torch.zeros_like(order)) if way == "full" else ()
+    if way == "partial":
+        return peers.compiled_flex(BlockMask.from_kv_blocks(counts, order, BLOCK_SIZE=BLOCK))
+    none = torch.zeros_like(counts), torch.zeros_like(order)
     return peers.compiled_flex(BlockMask.from_kv_blocks(*none, counts, order, BLOCK_SIZE=BLOCK))
 
 
