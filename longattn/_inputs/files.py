@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longattn._inputs import scipy_files
 from longattn._inputs.arrays import read_entries
 from longattn._inputs.sized import Sized
-from longattn.patterns import BlockSparse, Graph, _adjacency, _indices
+from longattn.patterns import BlockSparse, Graph, _indices
 from longattn.patterns._base import Pattern
 
 #: What an array can be, for `--as`.
@@ -46,8 +47,8 @@ def read_pattern(path: Path, request: Request) -> Sized:
     """Return the pattern in a file, checked as if it had been passed to its constructor."""
     entries = read_entries(path)
     try:
-        if request.entry is None and ({"indptr", "indices"} <= set(entries) or _is_coo(entries)):
-            name, found = "", _scipy_matrix(entries)
+        if request.entry is None and scipy_files.holds_matrix(entries):
+            name, found = "", scipy_files.as_mask(entries)
             if entries.get("format") == "bsr" and request.block_size is None:
                 request = replace(request, block_size=entries["data"].shape[1])
         else:
@@ -55,11 +56,11 @@ def read_pattern(path: Path, request: Request) -> Sized:
         if isinstance(found, Pattern):
             return _sized(found, request, path.name)
         request = _with_stored_settings(request, entries, name)
-        found = _squeeze(found)
+        found = _squeeze(_indices.as_tensor(name or "the array", found))
         kind = request.kind or _NAMED.get(name.rpartition(".")[2]) or _guess_kind(found, request)
         origin = f"{path.name}{f'[{name}]' if name else ''}, read as {KINDS[kind]}"
         return _sized(_construct(found, kind, request), request, origin)
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:  # Torch refuses rare dtypes.
         raise ValueError(f"{path}: {error}") from None
 
 
@@ -157,33 +158,3 @@ def _sized(pattern: Pattern, request: Request, origin: str) -> Sized:
         return Sized(pattern, queries, queries if keys is None else keys, origin)
     except ValueError as error:
         raise ValueError(f"{error} To use other sizes, pass --length and --keys.") from None
-
-
-def _is_coo(entries: dict[str, Any]) -> bool:
-    return entries.get("format") == "coo" and {"row", "col"} <= set(entries)
-
-
-def _scipy_matrix(entries: dict[str, Any]) -> Tensor:
-    """Return what scipy.sparse.save_npz wrote, or bare `indptr` and `indices`, as a sparse mask."""
-    form, data = entries.get("format", "csr"), entries.get("data")
-    if "shape" in entries:
-        shape = [_indices.whole("shape", size) for size in entries["shape"]]
-    else:
-        shape = [len(entries.get("indptr", ())) - 1] * 2
-    if form == "bsr":
-        if data is None or data.dim() != 3 or data.shape[1] != data.shape[2]:
-            raise ValueError("a BSR matrix must have square blocks. Convert it with .tocsr().")
-        shape, data = [size // data.shape[1] for size in shape], None
-    if form == "coo":
-        pairs = [_indices.integers(name, entries[name]) for name in ("row", "col")]
-    else:
-        order = -1 if form == "csc" else 1
-        pointers, indices = _indices.check_compressed(
-            entries["indptr"], entries["indices"], shape[::order][1]
-        )
-        pairs = [_adjacency.expand(pointers).long(), indices][::order]
-    try:
-        values = torch.ones(len(pairs[0])) if data is None else (data != 0).float()
-        return torch.sparse_coo_tensor(torch.stack(pairs), values, shape, check_invariants=True)
-    except RuntimeError as error:
-        raise ValueError(f"its sparse matrix is damaged: {error}.") from None

@@ -15,6 +15,10 @@ MASK = Graph(TABLE).to_dense(4, 4)
 EDGES = MASK.nonzero().flip(1).T
 CSR = {"indptr": [0, 2, 5, 6, 8], "indices": [0, 3, 0, 1, 2, 2, 1, 3]}
 CSC = {"indptr": [0, 2, 4, 6, 8], "indices": [0, 1, 1, 3, 1, 2, 0, 3]}
+DIA = {
+    "offsets": [-2, -1, 0, 1, 3],
+    "data": [[0, 1, 9, 9], [1, 0, 0, 9], [1, 1, 1, 1], [9, 0, 1, 0], [9, 9, 9, 1]],
+}
 SCIPY = {"shape": [4, 4], "data": np.full(8, 0.5)}
 
 
@@ -73,6 +77,7 @@ SAME_GRAPH = {
     "scipy_csr": (npz(format=b"csr", **SCIPY, **CSR),),
     "scipy_csc": (npz(format=b"csc", **SCIPY, **CSC),),
     "scipy_coo": (npz(format=b"coo", **SCIPY, row=EDGES[1].numpy(), col=EDGES[0].numpy()),),
+    "scipy_dia": (npz(format=b"dia", shape=[4, 4], **DIA),),
     "pattern": (pt({"pattern": Graph(TABLE)}),),
 }
 
@@ -107,6 +112,8 @@ REFUSED = {
     "decreasing_indptr": (npz(indptr=[0, 2, 1, 2], indices=[0, 1]), "pointers[2] is 1"),
     "csr_past_the_end": (npz(indptr=[0, 1, 2], indices=[0, 2]), "indices[1] is 2"),
     "coo_past_the_end": (npz(format=b"coo", shape=[2, 2], row=[2], col=[0]), "damaged"),
+    "other_sparse": (npz(format=b"coo", **SCIPY, coords=np.ones((3, 8), int)), ".tocsr()"),
+    "no_values": (pt(MASK.to("meta")), "meta device"),
     "layout_alone": (npz(layout=MASK.numpy()), "Pass --block-size"),
     "ragged": (npy(np.array([[0], [1, 2]], object)), "Pad rows"),
     "array_in_pt": (pt(np.array(TABLE)), "never unpickled"),
