@@ -55,7 +55,8 @@ def _show_build(manifest: Manifest) -> None:
     if manifest.tuning:
         _show("tuning records", ", ".join(manifest.tuning))
     for library in manifest.libraries:
-        _show(library.file, ", ".join([f"{len(library.kernels)} kernels", *library.architectures]))
+        contents = [f"{len(library.kernels)} kernels", *library.architectures]
+        _show(f"{library.target} library", ", ".join(contents))
     choice = _loader.choose_cpu_target(manifest)
     _show("CPU target", choice.target or "none")
     for target, reason in choice.rejected.items():

@@ -56,7 +56,7 @@ def build(
     files, libraries = {}, []
     for name, target in sorted(targets.items()):
         members = [(job.kernel, code) for job, code in compiled if job.target.name == name]
-        file = f"lib{name}.so"
+        file = f"longattn_{name}.so"
         files[file] = _link(target, {kernel.name: code for kernel, code in members}, settings)
         tiles = {kernel.name: dict(kernel.tile) for kernel, _ in members}
         digest = sha256(files[file])

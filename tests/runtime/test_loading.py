@@ -18,7 +18,7 @@ from longattn.runtime import LoadError, _loader, _targets
 def folder(tmp_path, monkeypatch):
     """A copy of the installed kernels, which the runtime is about to load for the first time."""
     copy = tmp_path / "kernels"
-    shutil.copytree(_loader.kernel_folder(), copy, ignore=shutil.ignore_patterns("libcuda.so"))
+    shutil.copytree(_loader.kernel_folder(), copy, ignore=shutil.ignore_patterns("*cuda.so"))
     monkeypatch.setenv("LONGATTN_KERNELS", str(copy))
     runtime.kernel.cache_clear()
     yield copy
@@ -80,7 +80,7 @@ def test_a_missing_file_is_named_with_the_fix(folder, library):
         ({"abi": 999}, "ABI 999"),
         ({"version": "0.0.1"}, "built by longattn 0.0.1"),
         ({"format": 2}, "its format is 2"),
-        ({"libraries": [{"file": "libsse2.so"}]}, "a field is missing or unknown"),
+        ({"libraries": [{"file": "some.so"}]}, "a field is missing or unknown"),
         ({"libraries": None}, "a field is missing or unknown"),
         ({"libraries": []}, "not in this build"),
     ],

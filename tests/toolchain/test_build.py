@@ -188,9 +188,9 @@ def test_a_folder_of_kernels_keeps_nothing_from_an_earlier_build(project):
     folder = project.root / "out"
     project.build(f"--output={folder}", command="kernels")
     manifest = folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(f"lib{BASELINE}.so", "libold.so"))
-    (folder / "libold.so").touch()
+    manifest.write_text(manifest.read_text().replace(f"longattn_{BASELINE}.so", "old.so"))
+    (folder / "old.so").touch()
     (folder / "notes.txt").touch()
     project.build(f"--output={folder}", command="kernels")
     names = {path.name for path in folder.iterdir()}
-    assert names == {f"lib{BASELINE}.so", "manifest.json", "notes.txt"}
+    assert names == {f"longattn_{BASELINE}.so", "manifest.json", "notes.txt"}
