@@ -1,0 +1,10 @@
+"""These tests need a GPU, so any other run deselects them. `scripts/gpu-stage` runs them."""
+
+from pathlib import Path
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cuda":
+        here = Path(__file__).parent
+        config.hook.pytest_deselected(items=[item for item in items if here in item.path.parents])
+        items[:] = [item for item in items if here not in item.path.parents]
