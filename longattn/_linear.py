@@ -47,6 +47,11 @@ class BlockSparseLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         _check_weight(weight)
+        if bias is not None and not isinstance(bias, Tensor):
+            raise TypeError(
+                f"bias must be a tensor or None, got {type(bias).__name__}. "
+                "Pass torch.zeros(out) for a new one."
+            )
         weight = weight.detach()
         self.out_features, self.in_features = weight.shape
         self.blocks = nn.Parameter(weight.values().clone(memory_format=torch.contiguous_format))

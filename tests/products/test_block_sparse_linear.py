@@ -323,3 +323,5 @@ def test_conversion_refuses_bad_input():
         BlockSparseLinear.from_linear(nn.Linear(12, 6), 2.0)
     with pytest.raises(TypeError, match="got ReLU"):
         BlockSparseLinear.from_linear(nn.ReLU(), 2)
+    with pytest.raises(TypeError, match="bias must be a tensor or None, got bool"):
+        BlockSparseLinear(sparse_weight(), bias=True)
