@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longattn import _checks
 from longattn.ops import attention as _operator
+from longattn.ops._autocast import autocast
 from longattn.patterns._base import Pattern
 
 __all__ = ["attention"]
@@ -85,8 +86,7 @@ def attention(  # type: ignore[misc]
     _checks.dense("query", query)
     _checks.dense("key", key)
     _checks.dense("value", value)
-    if torch._C._is_any_autocast_enabled():
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    query, key, value = autocast(query, key, value)
     batch, heads, queries, keys = _checks.inputs(query, key, value)
     if not isinstance(pattern, Pattern):
         raise TypeError(
@@ -119,15 +119,6 @@ def attention(  # type: ignore[misc]
     )
     out, lse = _operator.attention(query, key, value, traversal, options)
     return (out, lse) if return_lse else out
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    """Cast as `scaled_dot_product_attention` does."""
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
 
 
 def _split_ids(ids: _SegmentIds, query: Tensor, keys: int, q_offset: int) -> tuple[Tensor, Tensor]:

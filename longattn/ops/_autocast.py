@@ -1,4 +1,4 @@
-"""`torch.autocast` for our products, which it treats as it treats `torch.matmul`."""
+"""`torch.autocast` for our operators, which it treats as it treats SDPA and `torch.matmul`."""
 
 from typing import Any
 

@@ -174,3 +174,10 @@ def test_huge_reaches_mean_no_bound(device):
     expected = longattn.attention(*inputs, Window(None, None))
     assert torch.equal(longattn.attention(*inputs, Window(2**70, 2**31)), expected)
     assert torch.equal(longattn.attention(*inputs, Window(None, None, 2**40)), inputs[2])
+
+
+@pytest.mark.parametrize("group", [2, 4, 7])
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.3, "softcap": 2.0}], ids=str)
+def test_decoding_with_grouped_heads(group, options, device):
+    inputs = oracle.inputs(2, 300, batch=2, heads=2 * group, key_heads=2, size=72, device=device)
+    oracle.check(*inputs, Window(200, 0), **options)

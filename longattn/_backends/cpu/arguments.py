@@ -26,7 +26,8 @@ SUFFIX = {getattr(torch, name): name for name in ("float32", "float64", "float16
 
 
 @functools.lru_cache(maxsize=256)
-def _dilations(dilation: tuple[int, ...]) -> Tensor:
+def dilation_table(dilation: tuple[int, ...], device: torch.device | None = None) -> Tensor:
+    """Return the dilations as int32. `device` mirrors the CUDA back end's signature."""
     return constant(dilation, torch.int32)
 
 
@@ -42,7 +43,7 @@ def options(traversal: Traversal, scoring: Scoring) -> tuple[Any, ...]:
         softcap,
         dropout_p,
         *(_NO_LIST if adjacency is None else adjacency[:2]),
-        _dilations(dilation),
+        dilation_table(dilation),
         left,
         right,
         q_offset,

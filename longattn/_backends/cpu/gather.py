@@ -13,7 +13,9 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """See `AttentionLauncher`. Without an adjacency, this walks the band."""
     out, lse = empty_results(query, value)
-    runtime.kernel("gather_forward_" + SUFFIX[query.dtype])(
+    grouped = query.shape[1] != key.shape[1] and len(traversal.dilation) == 1
+    name = "gather_grouped_forward_" if grouped else "gather_forward_"
+    runtime.kernel(name + SUFFIX[query.dtype])(
         query, _dense_rows(key), _dense_rows(value), out, lse, *options(traversal, scoring)
     )
     return out, lse

@@ -1,12 +1,9 @@
 """The slot products on the CPU."""
 
-import functools
-
-import torch
 from torch import Tensor
 
 from longattn import runtime
-from longattn._backends.cpu.arguments import SUFFIX, constant
+from longattn._backends.cpu.arguments import SUFFIX, dilation_table
 from longattn._backends.slots import Band, Table
 
 
@@ -28,12 +25,6 @@ def weighted_sum(
     else:
         lists = layout.by_key if transposed else layout.by_query
         runtime.kernel(f"table_sum_{suffix}")(weights, _dense_rows(rows), out, *lists, *options)
-
-
-@functools.lru_cache(maxsize=256)
-def dilation_table(dilation: tuple[int, ...], device: torch.device) -> Tensor:
-    """Return the dilations as int32."""
-    return constant(dilation, torch.int32)
 
 
 def _band(band: Band, out: Tensor) -> tuple[Tensor, int]:

@@ -23,14 +23,16 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     }
     gather = {"rows": 8 if wide else 4, "vectors": 4}
     gather_space = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
+    grouped = dict.fromkeys(gather, 4 if target.registers == 32 else 2)
     families = (
-        ("tiled_forward", "tiled_forward:generate", tiled, tiled_space),
-        ("tiled_backward", "tiled_backward:generate", tiled, tiled_space),
-        ("gather_forward", "gather:forward", gather, gather_space),
-        ("gather_backward", "gather:backward", gather, gather_space),
+        ("tiled_forward", "tiled_forward:generate", {}, tiled, tiled_space),
+        ("tiled_backward", "tiled_backward:generate", {}, tiled, tiled_space),
+        ("gather_forward", "gather:forward", {"heads": 1}, gather, gather_space),
+        ("gather_grouped_forward", "gather:forward", {"heads": 4}, grouped, gather_space),
+        ("gather_backward", "gather:backward", {}, gather, gather_space),
     )
     return [
-        Kernel(f"{name}_{dtype}", f"{_PACKAGE}.{generator}", {"dtype": dtype}, tile, space)
-        for name, generator, tile, space in families
+        Kernel(f"{name}_{dtype}", f"{_PACKAGE}.{generator}", {"dtype": dtype, **more}, tile, space)
+        for name, generator, more, tile, space in families
         for dtype in ("float32", "float16", "bfloat16")
     ]

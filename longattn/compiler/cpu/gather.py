@@ -47,33 +47,54 @@ from longattn.compiler.cpu.vector import Vectors
 _RUN = 16  # Tokens per task.
 
 
-def forward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
-    """Return the forward kernel."""
-    v = Vectors(target)
+def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
+    """Return the forward kernel, for `heads` query heads of one group at a time.
+
+    Several heads read each key once between them, so they must have the same dilation.
+    """
     with Function(name) as function:
-        problem = Attention(function, v, dtype)
+        problem = Attention(function, Vectors(target), dtype)
         problem.check(function)
-        with _runs(problem.query) as (batch, head, run):
+        teams = let(steps(problem.group, heads))
+        with _runs(problem.batch, problem.key_heads * teams, problem.queries) as (batch, team, run):
+            key_head, team = unravel(team, teams)
+            # Spare members of a group's last team repeat its last head.
+            places = (T.min(team * heads + n, problem.group - 1) for n in range(heads))
+            members = [let(key_head * problem.group + place) for place in places]
             space = Workspace()
-            keys = Neighbours(problem, space, **tile)
-            query, sums, scores = space.array((PITCH,)), space.array((PITCH,)), keys.array()
-            shared = batch, let(T.truncdiv(head, problem.group))
-            dropout = Dropout(problem, batch, head)
+            keys = Neighbours(problem, space, heads=heads, **tile)
             with loop(*run) as i:
-                v.read_row(query, problem.query.at(batch, head, i))
-                v.fill_row(sums, problem.value_size)
-                top, total = Variable(v.splat(LOWEST), v.dtype), Variable(v.splat(0), v.dtype)
-                with _keys_of(keys, batch, head, i):
-                    keys.score(scores, query, problem.key.at(*shared))
-                    decay = _update_softmax(keys, scores, top, total)
-                    with when(problem.dropping), keys.vectors() as t:
-                        factor = _dropout(dropout, v.splat(i, "int32"), v.load(keys.positions, t))
-                        v.store(scores, t, v.load(scores, t) * factor)
-                    keys.combine(sums, scores, problem.value.at(*shared), decay)
-                factor, lse = normaliser(v, top.get(), v.splat(v.sum(total.get())))
-                v.write_row(problem.out.at(batch, head, i), lambda d: v.load(sums, d) * factor)
-                problem.lse[batch, head, i] = v.first_lane(lse)
+                _attend(keys, space, (batch, key_head), members, i)
     return function.result
+
+
+def _attend(
+    keys: Neighbours, space: Workspace, shared: tuple[Expr, Expr], heads: list[Expr], i: Expr
+) -> None:
+    """Compute one query's results for some heads with the same (batch, key head)."""
+    v, problem, batch = keys.v, keys.problem, shared[0]
+    queries, sums = ([space.array((PITCH,)) for _ in heads] for _ in range(2))
+    scores = [keys.array() for _ in heads]
+    tops, totals = ([Variable(v.splat(start), v.dtype) for _ in heads] for start in (LOWEST, 0))
+    for head, query, row in zip(heads, queries, sums, strict=True):
+        v.read_row(query, problem.query.at(batch, head, i))
+        v.fill_row(row, problem.value_size)
+    with _keys_of(keys, batch, heads[0], i):
+        keys.score(scores, queries, problem.key.at(*shared))
+        decays = [_update_softmax(keys, *each) for each in zip(scores, tops, totals, strict=True)]
+        with when(problem.dropping), keys.vectors() as t:
+            pair = v.splat(i, "int32"), v.load(keys.positions, t)
+            for head, row in zip(heads, scores, strict=True):
+                v.store(row, t, v.load(row, t) * _dropout(Dropout(problem, batch, head), *pair))
+        keys.combine(sums, scores, problem.value.at(*shared), decays)
+
+    def finish(head: Expr, row: Array, top: Variable, total: Variable) -> None:
+        factor, lse = normaliser(v, top.get(), v.splat(v.sum(total.get())))
+        v.write_row(problem.out.at(batch, head, i), lambda d: v.load(row, d) * factor)
+        problem.lse[batch, head, i] = v.first_lane(lse)
+
+    for each in zip(heads, sums, tops, totals, strict=True):
+        finish(*each)
 
 
 def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
@@ -85,11 +106,11 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
         indices = function.tensor("transposed_indices", "int32", ("index_count",))
         delta = function.tensor("delta", "float32", QUERY_ROWS)
         problem.check(function)
-        with _runs(problem.query) as (batch, head, run):
+        with _runs(*problem.query.shape[:3]) as (batch, head, run):
             token = _Backward(problem, grads, delta, tile)
             with loop(*run) as i:
                 token.query(batch, head, i)
-        with _runs(problem.key) as (batch, head, run):
+        with _runs(*problem.key.shape[:3]) as (batch, head, run):
             token = _Backward(problem, grads, delta, tile)
             with loop(*run) as j:
                 token.key(batch, head, j, pointers, indices)
@@ -97,9 +118,8 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
 
 
 @contextmanager
-def _runs(tensor: Array) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
-    """Share a tensor's tokens among tasks, each with a batch, a head and a range."""
-    batch, heads, length, _ = tensor.shape
+def _runs(batch: Expr, heads: Expr, length: Expr) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
+    """Share tokens among tasks, each with a batch, a head and a range."""
     runs = let(steps(length, _RUN))
     with tasks(batch * heads * runs) as task:
         b, h, run = unravel(task, heads, runs)
@@ -181,12 +201,12 @@ class _Backward:
             delta = let(v.dot(out, grad_out, problem.value_size) - self.grads.of_lse(*where))
             self.delta[where] = delta
             with _keys_of(keys, *where):
-                keys.score(self.weights, query, problem.key.at(*shared))
-                keys.dots(self.grad_scores, grad_out, problem.value.at(*shared))
+                keys.score([self.weights], [query], problem.key.at(*shared))
+                keys.dots([self.grad_scores], [grad_out], problem.value.at(*shared))
                 with keys.vectors() as t:
                     pair = v.splat(i, "int32"), v.load(keys.positions, t)
                     self._differentiate(t, v.splat(lse), v.splat(delta), (batch, head), pair)
-                keys.combine(grad_query, self.grad_scores, problem.key.at(*shared))
+                keys.combine([grad_query], [self.grad_scores], problem.key.at(*shared))
         v.write_row(self.grads.query.at(*where), lambda d: v.load(grad_query, d))
 
     def key(self, batch: Expr, key_head: Expr, j: Expr, pointers: Array, indices: Array) -> None:
@@ -208,8 +228,8 @@ class _Backward:
             entries = let(index(pointers[j])), let(index(pointers[j + 1]))
             with queries.each(entries, lambda entry: index(indices[entry]), keep):
                 rows, grad_outs = problem.query.at(batch, head), self.grads.out.at(batch, head)
-                queries.score(self.weights, key, rows)
-                queries.dots(self.grad_scores, value, grad_outs)
+                queries.score([self.weights], [key], rows)
+                queries.dots([self.grad_scores], [value], grad_outs)
                 with loop(queries.count) as t:
                     self.lses[t] = problem.lse[batch, head, queries.positions[t]]
                     self.deltas[t] = self.delta[batch, head, queries.positions[t]]
@@ -217,8 +237,8 @@ class _Backward:
                     pair = v.load(queries.positions, t), v.splat(j, "int32")
                     lse, delta = v.load(self.lses, t), v.load(self.deltas, t)
                     self._differentiate(t, lse, delta, (batch, head), pair)
-                queries.combine(grad_key, self.grad_scores, rows)
-                queries.combine(grad_value, self.weights, grad_outs)
+                queries.combine([grad_key], [self.grad_scores], rows)
+                queries.combine([grad_value], [self.weights], grad_outs)
         v.write_row(self.grads.key.at(*where), lambda d: v.load(grad_key, d))
         v.write_row(self.grads.value.at(*where), lambda d: v.load(grad_value, d))
 

@@ -3,8 +3,9 @@
 Rows are read in place, with vectors along the head, so their last stride must be 1.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm.tirx.script import builder as T
@@ -29,16 +30,19 @@ _CHUNK = 128  # Neighbours at a time.
 class Neighbours:
     """The positions of some of a token's neighbours."""
 
-    def __init__(self, problem: Attention, space: Workspace, rows: int, vectors: int) -> None:
-        """Score `rows` neighbours, and sum `vectors` of a row, at a time."""
+    def __init__(
+        self, problem: Attention, space: Workspace, rows: int, vectors: int, heads: int = 1
+    ) -> None:
+        """Score `rows` neighbours, and sum `vectors` of a row, at a time, for up to `heads`."""
         self.problem, self.v, self._space = problem, problem.v, space
         self._rows, self._vectors = rows, vectors
+        self._capacity = _CHUNK + max(rows, self.v.lanes)
         self.positions = self.array("int32")
-        self._partial = space.array((_CHUNK + max(rows, self.v.lanes), self.v.lanes))
+        self._partial = [space.array((self._capacity, self.v.lanes)) for _ in range(heads)]
 
     def array(self, dtype: str = "float32") -> Array:
         """Reserve one number per neighbour."""
-        return self._space.array((_CHUNK + max(self._rows, self.v.lanes),), dtype)
+        return self._space.array((self._capacity,), dtype)
 
     @contextmanager
     def each(
@@ -86,50 +90,61 @@ class Neighbours:
         with loop(steps(self.count, self.v.lanes)) as step:
             yield let(step * self.v.lanes)
 
-    def score(self, scores: Array, row: Array, others: Array) -> None:
-        """Compute scaled and capped scores. Spare lanes get -inf."""
+    def score(self, scores: list[Array], own: list[Array], others: Array) -> None:
+        """Compute each head's scaled and capped scores. Spare lanes get -inf."""
         v, problem = self.v, self.problem
-        self.dots(scores, row, others)
-        with self.vectors() as t:
-            score = Variable(v.load(scores, t) * v.splat(problem.scale), v.dtype)
-            with when(problem.capped):
-                score.set(problem.cap(score.get()))
-            live = v.ramp(t) < v.splat(self.count, "int32")
-            v.store(scores, t, T.Select(live, score.get(), v.splat(-math.inf)))
+        self.dots(scores, own, others)
+        for row in scores:
+            with self.vectors() as t:
+                score = Variable(v.load(row, t) * v.splat(problem.scale), v.dtype)
+                with when(problem.capped):
+                    score.set(problem.cap(score.get()))
+                live = v.ramp(t) < v.splat(self.count, "int32")
+                v.store(row, t, T.Select(live, score.get(), v.splat(-math.inf)))
 
-    def dots(self, result: Array, row: Array, others: Array) -> None:
-        """Take the dot product of a scratch `row` with each neighbour's row of `others`."""
+    def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
+        """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
         v, height = self.v, self._rows
+        cells = list(itertools.product(range(len(own)), range(height)))
         with loop(steps(self.count, height)) as group:
             rows = [others.at(self.positions[group * height + r]) for r in range(height)]
-            sums = local((height,), v.dtype)
-            for r in range(height):
-                sums[r] = v.splat(0)
+            sums = local((len(own), height), v.dtype)
+            for cell in cells:
+                sums[cell] = v.splat(0)
 
             def add(column: Expr, count: Expr | None) -> None:
-                own = let(v.load(row, column))
-                for r, other in enumerate(rows):
-                    sums[r] = v.fma(own, v.load(other, column, count), sums[r])
+                mine = [let(v.load(row, column)) for row in own]
+                theirs = [let(v.load(row, column, count)) for row in rows]
+                for h, r in cells:
+                    sums[h, r] = v.fma(mine[h], theirs[r], sums[h, r])
 
             v.along(others.shape[1], add)
-            v.store_tile(self._partial.shifted(group * height), [[sums[r]] for r in range(height)])
-        with self.vectors() as t:
-            v.store(result, t, v.sums([v.load(self._partial, (t + n, 0)) for n in range(v.lanes)]))
+            for h, r in cells:
+                v.store(self._partial[h], (group * height + r, 0), sums[h, r])
+        for result, partial in zip(results, self._partial, strict=True):
+            with self.vectors() as t:
+                v.store(result, t, v.sums([v.load(partial, (t + n, 0)) for n in range(v.lanes)]))
 
-    def combine(self, sums: Array, weights: Array, others: Array, decay: Expr = None) -> None:
-        """Add the weighted neighbours' rows of `others` to `sums`, times `decay` beforehand."""
+    def combine(
+        self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
+    ) -> None:
+        """Add the weighted neighbours' rows of `others` to each head's sums, after its decay."""
         v, size = self.v, others.shape[1]
 
         def strip(column: Expr, vectors: int, count: Expr | None) -> None:
-            start = [v.load(sums, column + c * v.lanes) for c in range(vectors)]
-            (result,) = v.product(
-                [start if decay is None else [x * decay for x in start]],
+            columns = [column + c * v.lanes for c in range(vectors)]
+            start = [[v.load(row, at) for at in columns] for row in sums]
+            if decays:
+                start = [[x * by for x in row] for row, by in zip(start, decays, strict=True)]
+            results = v.product(
+                start,
                 self.count,
-                lambda _, t: weights[t],
-                lambda t, c: v.load(others, (self.positions[t], column + c * v.lanes), count),
+                lambda h, t: weights[h][t],
+                lambda t, c: v.load(others, (self.positions[t], columns[c]), count),
             )
-            for c, vector in enumerate(result):
-                v.store(sums, column + c * v.lanes, vector)
+            for row, result in zip(sums, results, strict=True):
+                for at, vector in zip(columns, result, strict=True):
+                    v.store(row, at, vector)
 
         width = self._vectors * v.lanes
         wide = let(T.truncdiv(size, width))
