@@ -31,7 +31,7 @@ def has_code(path):
     return not path.exists() or BLOCK.search(path.read_text(encoding="utf-8"))  # Missing ones fail.
 
 
-@pytest.mark.parametrize("path", filter(has_code, PAGES), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*filter(has_code, PAGES)], ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(path, tmp_path):
     child = run_page(path.read_text(encoding="utf-8"), tmp_path)
     assert child.returncode == 0, f"{path.name}, whose line numbers these are:\n{child.stderr}"

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,17 @@ from torch import Tensor
 from longattn import functional
 from longattn.distributed import _agreement, _halo, _wire
 from longattn.patterns import Window
+
+
+class _Call(NamedTuple):
+    """One rank's arguments, not yet checked."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    pattern: Window
+    key_mask: Tensor | None
+    options: dict[str, Any]  # Passed on as they are.
 
 
 def attention(
@@ -25,7 +36,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Return this rank's rows of `longattn.attention` over the whole sequence.
 
     The sequence is the ranks' shards laid end to end, in the order of their ranks in `group`
@@ -49,22 +60,13 @@ def attention(
     # The ranks' lengths are run-time data, which a compiled graph cannot hold.
     attend = torch.compiler.disable(_attend) if torch.compiler.is_compiling() else _attend
     options = {"scale": scale, "softcap": softcap, "sinks": sinks, "return_lse": return_lse}
-    return attend(group, query, key, value, pattern, key_mask, options)
+    return attend(group, _Call(query, key, value, pattern, key_mask, options))
 
 
-def _attend(
-    group: dist.ProcessGroup | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pattern: Window,
-    key_mask: Tensor | None,
-    options: dict[str, Any],
-) -> Any:
+def _attend(group: dist.ProcessGroup | None, call: _Call) -> Any:
+    query, key, value, pattern, key_mask, options = call
     group = _checked_group(group)
-    lengths = _agreement.agree(
-        group, functools.partial(_describe, group, query, key, value, pattern, key_mask, options)
-    )
+    lengths = _agreement.agree(group, functools.partial(_describe, group, call))
     reaches = _reaches(pattern, key.shape[1], sum(lengths))
     halo = _halo.plan(lengths, group.rank(), reaches)
     key, value = _halo.extend(group, halo, key, value)
@@ -93,22 +95,15 @@ def _checked_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def _describe(
-    group: dist.ProcessGroup,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pattern: Window,
-    key_mask: Tensor | None,
-    options: dict[str, Any],
-) -> tuple[int, _agreement.Terms]:
+def _describe(group: dist.ProcessGroup, call: _Call) -> tuple[int, _agreement.Terms]:
     """Check this rank's arguments. Return its length, and what all ranks must have in common."""
+    query, key, value, pattern, key_mask, options = call
     if not isinstance(pattern, Window):
         raise TypeError(
             f"A split sequence takes a Window, got {type(pattern).__name__}. "
             "For other patterns, gather the sequence and call longattn.attention."
         )
-    out = _rehearse(query, key, value, pattern, key_mask, options)
+    out = _rehearse(call)
     if query.shape[2] != key.shape[2]:
         raise ValueError(
             f"A shard must have as many queries as keys, got {query.shape[2]} and "
@@ -132,15 +127,9 @@ def _describe(
 
 
 @torch.no_grad()
-def _rehearse(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pattern: Window,
-    key_mask: Tensor | None,
-    options: dict[str, Any],
-) -> Tensor:
+def _rehearse(call: _Call) -> Tensor:
     """Attend with one query, to meet bad arguments or a missing kernel while others can be told."""
+    query, key, value, pattern, key_mask, options = call
     if isinstance(query, Tensor) and query.dim() == 4:
         query = query[:, :, :1]
     options = options | {"return_lse": False}

@@ -18,8 +18,8 @@ import longattn
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 DENSE = "dense SDPA"
-CHUNKED_BLOCKS = (16, 32, 64, 128, 256)
-FLEX_BLOCKS = (16, 32, 64, 128)
+CHUNKED_BLOCKS: tuple[int, ...] = (16, 32, 64, 128, 256)
+FLEX_BLOCKS: tuple[int, ...] = (16, 32, 64, 128)
 
 
 def random_inputs(length: int, heads: int = 12, size: int = 64) -> list[Tensor]:
@@ -90,7 +90,7 @@ def compiled_flex(mask: BlockMask) -> Attention:
     # Past its limit, torch.compile would leave the peer to run uncompiled.
     torch._dynamo.config.recompile_limit = 256
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return functools.partial(compiled, block_mask=mask)  # type: ignore[return-value]
+    return functools.partial(compiled, block_mask=mask)
 
 
 def flex(length: int, window: int, like: Tensor, block: int) -> Attention:

@@ -42,8 +42,8 @@ def _draw_panel(axes: Axes, panel: Curves, styles: dict[str, tuple[str, str]]) -
     for name, points in panel.series.items():
         color, marker = styles[name]
         x, y = zip(*points, strict=True)
-        width = 2.4 if name == OURS else 1.3
-        axes.loglog(x, y, label=name, color=color, marker=marker, markersize=5, linewidth=width)
+        width, size = (3, 9) if name == OURS else (1.3, 5)  # Ours shows under an equal peer.
+        axes.loglog(x, y, label=name, color=color, marker=marker, markersize=size, linewidth=width)
     plain = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}")
     axes.set_xticks(sorted({x for points in panel.series.values() for x, _ in points}))
     axes.xaxis.set_minor_locator(NullLocator())

@@ -1,6 +1,7 @@
 """Inputs that must not cost much more than the usual ones, at window 256."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import peers
 import torch
@@ -52,10 +53,11 @@ def one_head(inputs: list[Tensor], backward: bool) -> Figure:
     threads = torch.get_num_threads()
     call = peers.as_call(peers.ours(WINDOW), inputs, backward)
 
-    def on(count: int) -> Call:
-        return lambda: (torch.set_num_threads(count), call())[1]
+    def on(count: int) -> Any:
+        torch.set_num_threads(count)
+        return call()
 
-    times = race({"one": on(1), "all": on(threads)}, tolerance=0, seconds=2)
+    times = race({"one": lambda: on(1), "all": lambda: on(threads)}, tolerance=0, seconds=2)
     torch.set_num_threads(threads)
     return amount(
         f"One head, {threads} threads against 1, {peers.pass_name(backward)}",
