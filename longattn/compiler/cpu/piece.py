@@ -66,16 +66,19 @@ class Piece:
         v, height, weights = self.v, self.block.shape.rows, weights.shifted(self.first)
         with loop(steps(size, height)) as group:
             source, target = rows.shifted(self.first, group * height), panel.shifted(group * height)
-            start = [[v.load(target, (r, c)) for c in self.columns] for r in range(height)]
-            if decay is not None:
-                start = [[x * by for x, by in zip(row, decay, strict=True)] for row in start]
             self.idle()
+            # The chunk is summed on its own. Added one by one to a total that a dominant key
+            # has made large, small terms would be rounded away, and the error grow with length.
             sums = v.product(
-                start,
+                [[v.splat(0) for _ in self.columns] for _ in range(height)],
                 self.last - self.first,
                 lambda r, t: source[t, r],
                 lambda t, c: v.load(weights, (t, self.columns[c])),
             )
+            for r, row in enumerate(sums):
+                for i, c in enumerate(self.columns):
+                    old = v.load(target, (r, c))
+                    row[i] = old + row[i] if decay is None else v.fma(old, decay[i], row[i])
             v.store_tile(target, sums)
 
     def update(

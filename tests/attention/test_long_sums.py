@@ -1,0 +1,19 @@
+"""Rounding error must not grow with the number of keys."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import longattn
+
+
+def test_many_small_weights_survive_a_dominant_key(device):
+    """Trained models put most of a row's weight on the first token, and little on each other."""
+    torch.manual_seed(0)
+    query, key = torch.randn(1, 1, 64, 64), torch.randn(1, 1, 32768, 64)
+    value = torch.randn_like(key) + 1
+    query[..., 0], key[..., 0] = 8, 0
+    key[:, :, 0, 0] = 16
+    exact = scaled_dot_product_attention(query.double(), key.double(), value.double())
+    inputs = (tensor.to(device) for tensor in (query, key, value))
+    out = longattn.attention(*inputs, longattn.Window(None, None)).cpu()
+    assert (out - exact).norm() < 5e-6 * exact.norm()
