@@ -34,7 +34,10 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `AttentionLauncher`."""
     assert traversal.adjacency is not None
-    grad_query, grad_key, grad_value = (empty_output(x, x.shape[3]) for x in (query, key, value))
+    grads = [empty_output(x, x.shape[3], torch.float32) for x in (query, key, value)]
+    # One pass is the quicker way while whole heads keep two thirds of the threads busy.
+    heads, threads = key.shape[0] * key.shape[1], torch.get_num_threads()
+    one_pass = 3 * heads >= 2 * threads * -(-heads // threads)
     runtime.kernel("gather_backward_" + SUFFIX[query.dtype])(
         *map(_dense_rows, (query, key, value)),
         out,
@@ -42,12 +45,12 @@ def backward(
         *options(traversal, scoring),
         _dense_rows(grad_out),
         NO_GRAD_LSE if grad_lse is None else grad_lse,
-        grad_query,
-        grad_key,
-        grad_value,
+        *grads,
         *traversal.adjacency[2:],
         torch.empty_like(lse),
+        int(one_pass),
     )
+    grad_query, grad_key, grad_value = (grad.to(query.dtype) for grad in grads)
     return grad_query, grad_key, grad_value
 
 

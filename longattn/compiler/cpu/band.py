@@ -16,7 +16,6 @@ from longattn.compiler.cpu.panels import (
     Transposer,
     clamp,
     matrix,
-    opaque,
     pieces,
     scratch_rows,
     vector_groups,
@@ -51,7 +50,7 @@ class _Block:
 
     def sequence(self, tensor: Array) -> Array:
         """Return this sequence's rows of a (batch, length, heads, size) tensor."""
-        length = opaque(steps(T.max(tensor.shape[1] - self.residue, 0), self.dilation))
+        length = let(steps(T.max(tensor.shape[1] - self.residue, 0), self.dilation))
         strides = tensor.strides[1] * self.dilation, tensor.strides[3]
         start = tensor.position((self.batch, self.residue, self.head))
         return matrix(tensor, (length, tensor.shape[3]), strides, start)
@@ -70,8 +69,8 @@ def _blocks(out: Array, dilations: Array, size: int) -> Iterator[tuple[_Block, W
         count = let(T.min(dilation, length) * blocks_each)
         with loop(T.truncdiv(share * count, shares), T.truncdiv((share + 1) * count, shares)) as n:
             residue, block = unravel(n, blocks_each)
-            first = opaque(block * size)
-            stop = opaque(T.min(first + size, steps(length - residue, dilation)))
+            first = let(block * size)
+            stop = let(T.min(first + size, steps(length - residue, dilation)))
             with when(first < stop):
                 yield _Block(batch, head, residue, dilation, first, stop), workspace
 
@@ -171,8 +170,8 @@ def weighted_sum(
         fill = function.scalar("fill", "float64")
         slots, size = weights.shape[3], out.shape[3]
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
-        reach = _Reach(opaque(T.Select(transposed, slots - 1 - left, left)), slots)
-        ahead = opaque(T.Select(transposed, index(32), index(rows)))
+        reach = _Reach(let(T.Select(transposed, slots - 1 - left, left)), slots)
+        ahead = let(T.Select(transposed, index(32), index(rows)))
 
         with _blocks(out, dilations, block) as (here, workspace):
             source, result = here.sequence(values), here.sequence(out)
@@ -261,9 +260,9 @@ def _sum_tile(
     value is NaN, which would then reach rows that do not meet that value.
     """
     begin, end = reach.sources(stop - 1, first, *run)
-    end = opaque(T.max(begin, end))
+    end = let(T.max(begin, end))
     terms.add(first, stop, rows, begin, end)
     with when(end - begin < run[1] - run[0]), loop(first, stop) as i:
         low, high = reach.sources(i, i, *run)
-        terms.add(i, stop, 1, low, opaque(T.min(high, begin)))
-        terms.add(i, stop, 1, opaque(T.max(low, end)), high)
+        terms.add(i, stop, 1, low, let(T.min(high, begin)))
+        terms.add(i, stop, 1, let(T.max(low, end)), high)

@@ -27,7 +27,7 @@ from longattn.compiler.cpu.attention import (
     weight,
 )
 from longattn.compiler.cpu.functions import exp
-from longattn.compiler.cpu.neighbours import Neighbours
+from longattn.compiler.cpu.neighbours import Neighbours, Walk
 from longattn.compiler.cpu.program import (
     Array,
     Expr,
@@ -44,7 +44,8 @@ from longattn.compiler.cpu.program import (
 )
 from longattn.compiler.cpu.vector import Vectors
 
-_RUN = 16  # Tokens per task.
+_RUN = 64  # Tokens per task.
+_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
 def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
@@ -79,6 +80,8 @@ def _attend(
     for head, query, row in zip(heads, queries, sums, strict=True):
         v.read_row(query, problem.query.at(batch, head, i))
         v.fill_row(row, problem.value_size)
+        _prefetch_own((batch, head, i), problem.query, problem.out)
+    _prefetch_next_head(problem, shared, i)
     with _keys_of(keys, batch, heads[0], i):
         keys.score(scores, queries, problem.key.at(*shared))
         decays = [_update_softmax(keys, *each) for each in zip(scores, tops, totals, strict=True)]
@@ -86,6 +89,7 @@ def _attend(
             pair = v.splat(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
                 v.store(row, t, v.load(row, t) * _dropout(Dropout(problem, batch, head), *pair))
+        keys.prefetch(problem.value.at(*shared), 0, keys.count)
         keys.combine(sums, scores, problem.value.at(*shared), decays)
 
     def finish(head: Expr, row: Array, top: Variable, total: Variable) -> None:
@@ -98,19 +102,31 @@ def _attend(
 
 
 def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
-    """Return the backward kernel: a pass over queries, which fills `delta`, and one over keys."""
+    """Return the backward kernel, whose two ways add the same terms in the same order.
+
+    With `one_pass`, a task takes a whole key head, and each query adds to its keys' gradients.
+    Otherwise a pass over queries fills `delta`, and a pass over keys computes the weights again.
+    That is more work, but any number of threads can share it.
+    """
+    v = Vectors(target)
     with Function(name) as function:
-        problem = Attention(function, Vectors(target), dtype)
-        grads = Gradients(function, dtype, dtype)
+        problem = Attention(function, v, dtype)
+        grads = Gradients(function, dtype, "float32")
         pointers = function.tensor("transposed_pointers", "int32", ("transposed_rows",))
         indices = function.tensor("transposed_indices", "int32", ("index_count",))
         delta = function.tensor("delta", "float32", QUERY_ROWS)
+        one_pass = function.scalar("one_pass") != 0
         problem.check(function)
-        with _runs(*problem.query.shape[:3]) as (batch, head, run):
+        size = let(T.Select(one_pass, problem.queries, index(_RUN)))
+        with _runs(problem.batch, problem.key_heads, problem.queries, size) as (batch, shared, run):
             token = _Backward(problem, grads, delta, tile)
-            with loop(*run) as i:
-                token.query(batch, head, i)
-        with _runs(*problem.key.shape[:3]) as (batch, head, run):
+            for grad in grads.key, grads.value:
+                with when(one_pass), loop(problem.keys) as j:
+                    v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
+            heads = shared * problem.group, (shared + 1) * problem.group
+            with loop(*heads) as head, loop(*run) as i:
+                token.query(batch, head, i, one_pass)
+        with when(T.Not(one_pass)), _runs(*problem.key.shape[:3]) as (batch, head, run):
             token = _Backward(problem, grads, delta, tile)
             with loop(*run) as j:
                 token.key(batch, head, j, pointers, indices)
@@ -118,12 +134,14 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
 
 
 @contextmanager
-def _runs(batch: Expr, heads: Expr, length: Expr) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
+def _runs(
+    batch: Expr, heads: Expr, length: Expr, size: Expr = _RUN
+) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
     """Share tokens among tasks, each with a batch, a head and a range."""
-    runs = let(steps(length, _RUN))
+    runs = let(steps(length, size))
     with tasks(batch * heads * runs) as task:
         b, h, run = unravel(task, heads, runs)
-        yield b, h, (run * _RUN, T.min((run + 1) * _RUN, length))
+        yield b, h, (run * size, T.min((run + 1) * size, length))
 
 
 @contextmanager
@@ -143,16 +161,12 @@ def _keys_of(keys: Neighbours, batch: Expr, head: Expr, i: Expr) -> Iterator[Non
         begin.set(problem.pointers[i])
         end.set(problem.pointers[i + 1])
 
-    def position(entry: Expr) -> Expr:
-        in_band = centre + entry * dilation
-        return T.if_then_else(problem.listed, index(problem.indices[entry]), in_band)
-
     def keep(j: Expr) -> Expr:
         same = problem.key_segments[batch, j, LABEL] == label.get()
         return problem.is_real(batch, j) & T.if_then_else(problem.packed, index(same), index(1))
 
-    spacing = T.Select(tirx.any(problem.listed, problem.masked, problem.packed), index(0), dilation)
-    with keys.each((let(begin.get()), let(end.get())), position, keep, spacing):
+    entries, filters = (let(begin.get()), let(end.get())), tirx.any(problem.masked, problem.packed)
+    with keys.each(Walk(problem, problem.indices, *entries, filters, keep, centre, dilation)):
         yield
 
 
@@ -169,6 +183,18 @@ def _update_softmax(keys: Neighbours, scores: Array, top: Variable, total: Varia
         v.store(scores, t, weights)
         total.set(total.get() + weights)
     return decay
+
+
+def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
+    for tensor in tensors:
+        tensor.prefetch(where[0], where[1], where[2] + _AHEAD, level=1)
+
+
+def _prefetch_next_head(problem: Attention, head: tuple[Expr, Expr], i: Expr) -> None:
+    """Stream the next head's keys out of main memory, before a graph asks for them at random."""
+    with when(tirx.all(problem.listed, head[1] + 1 < problem.key_heads, i < problem.keys)):
+        for tensor in problem.key, problem.value:
+            tensor.prefetch(head[0], head[1] + 1, i)
 
 
 def _dropout(dropout: Dropout, queries: Expr, keys: Expr) -> Expr:
@@ -189,11 +215,13 @@ class _Backward:
             self.others.array() for _ in range(4)
         )
 
-    def query(self, batch: Expr, head: Expr, i: Expr) -> None:
+    def query(self, batch: Expr, head: Expr, i: Expr, scatter: Expr) -> None:
         v, problem, keys, where = self.v, self.problem, self.others, (batch, head, i)
         query, grad_out, out, grad_query = self.rows
         shared, lse = (batch, let(T.truncdiv(head, problem.group))), let(problem.lse[where])
         v.fill_row(grad_query, problem.size)
+        _prefetch_own(where, problem.query, problem.out, self.grads.out, self.grads.query)
+        _prefetch_next_head(problem, shared, i)
         with when(T.Not(is_off(lse))):
             v.read_row(query, problem.query.at(*where))
             v.read_row(grad_out, self.grads.out.at(*where))
@@ -203,16 +231,26 @@ class _Backward:
             with _keys_of(keys, *where):
                 keys.score([self.weights], [query], problem.key.at(*shared))
                 keys.dots([self.grad_scores], [grad_out], problem.value.at(*shared))
+                with when(scatter), loop(keys.count) as t:
+                    for grad in self.grads.key, self.grads.value:
+                        grad.prefetch(*shared, keys.positions[t], level=1)
                 with keys.vectors() as t:
                     pair = v.splat(i, "int32"), v.load(keys.positions, t)
                     self._differentiate(t, v.splat(lse), v.splat(delta), (batch, head), pair)
                 keys.combine([grad_query], [self.grad_scores], problem.key.at(*shared))
+                with when(scatter):
+                    for grad, weights, own in (
+                        (self.grads.key, self.grad_scores, query),
+                        (self.grads.value, self.weights, grad_out),
+                    ):
+                        keys.scatter(grad.at(*shared), weights, own)
         v.write_row(self.grads.query.at(*where), lambda d: v.load(grad_query, d))
 
     def key(self, batch: Expr, key_head: Expr, j: Expr, pointers: Array, indices: Array) -> None:
         v, problem, queries, where = self.v, self.problem, self.others, (batch, key_head, j)
         key, value, grad_key, grad_value = self.rows
         v.fill_row(grad_key, problem.size)
+        _prefetch_own(where, problem.key, problem.value, self.grads.key, self.grads.value)
         v.fill_row(grad_value, problem.value_size)
         v.read_row(key, problem.key.at(*where))
         v.read_row(value, problem.value.at(*where))
@@ -226,7 +264,7 @@ class _Backward:
                 return on & T.if_then_else(problem.packed, same, index(1))
 
             entries = let(index(pointers[j])), let(index(pointers[j + 1]))
-            with queries.each(entries, lambda entry: index(indices[entry]), keep):
+            with queries.each(Walk(problem, indices, *entries, T.bool(True), keep)):
                 rows, grad_outs = problem.query.at(batch, head), self.grads.out.at(batch, head)
                 queries.score([self.weights], [key], rows)
                 queries.dots([self.grad_scores], [value], grad_outs)

@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from longattn._spec import CpuTarget
-from longattn.compiler.cpu.panels import Transposer, matrix, opaque, pieces, vectors_for
+from longattn.compiler.cpu.panels import Transposer, matrix, pieces, vectors_for
 from longattn.compiler.cpu.program import (
     Array,
     Expr,
@@ -142,7 +142,7 @@ class _Product:
             with count(steps(length, _DOT_ROWS) * block_rows) as task:
                 group, block_row = unravel(task, block_rows)
                 first = let(group * _DOT_ROWS)
-                stop = opaque(T.min(first + _DOT_ROWS, length))
+                stop = let(T.min(first + _DOT_ROWS, length))
                 tiles = let(T.truncdiv(stop - first, rows))
                 with loop(tiles) as tile:
                     self._dot_rows(let(first + tile * rows), block_row, rows, columns)
@@ -179,16 +179,16 @@ class _Product:
         length, block_rows = self.x.shape[0], self.indices.block_rows
         groups = let(steps(length, lanes))
         wanted = T.Select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
-        shares = opaque(T.min(wanted, block_rows))
+        shares = let(T.min(wanted, block_rows))
         with tasks(groups * shares) as task:
             workspace = Workspace()
             panel = workspace.array((self.panel_capacity(vectors), lanes), v.scalar)
             group, share = unravel(task, shares)
             first = let(group * lanes)
-            stop = opaque(T.min(first + lanes, length))
+            stop = let(T.min(first + lanes, length))
             Transposer(v, workspace)(panel, self.x, first, stop)
 
-            begin, end = (opaque(T.truncdiv(n * block_rows, shares)) for n in (share, share + 1))
+            begin, end = (let(T.truncdiv(n * block_rows, shares)) for n in (share, share + 1))
             height = self.blocks.shape[1]
             results = workspace.array((v.lanes + rows, lanes), v.scalar)
             with pieces(begin * height, end * height, v.lanes) as outputs:

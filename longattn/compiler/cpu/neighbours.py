@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tvm.tirx.script import builder as T
 
@@ -17,6 +18,7 @@ from longattn.compiler.cpu.program import (
     Variable,
     Workspace,
     branch,
+    index,
     let,
     local,
     loop,
@@ -25,6 +27,26 @@ from longattn.compiler.cpu.program import (
 )
 
 _CHUNK = 128  # Neighbours at a time.
+_AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The entries `[begin, end)` of a list, or with no list, the steps along a band."""
+
+    problem: Attention
+    indices: Array
+    begin: Expr
+    end: Expr
+    filters: Expr  # If false, every `keep` is 1.
+    keep: Callable[[Expr], Expr]  # Of a position: 1 or 0.
+    centre: Expr = 0
+    spacing: Expr = 0
+
+    def position(self, entry: Expr) -> Expr:
+        """Return the token at one entry."""
+        in_band = self.centre + entry * self.spacing
+        return T.if_then_else(self.problem.listed, index(self.indices[entry]), in_band)
 
 
 class Neighbours:
@@ -45,38 +67,35 @@ class Neighbours:
         return self._space.array((self._capacity,), dtype)
 
     @contextmanager
-    def each(
-        self,
-        entries: tuple[Expr, Expr],
-        position: Callable[[Expr], Expr],
-        keep: Callable[[Expr], Expr],
-        spacing: Expr = None,
-    ) -> Iterator[None]:
-        """Loop over chunks of the `position(entry)` in a range of entries whose `keep` is 1.
+    def each(self, walk: Walk) -> Iterator[None]:
+        """Loop over chunks of the neighbours that a walk keeps."""
+        v, self._walk = self.v, walk
+        with loop(steps(T.max(walk.end - walk.begin, 0), _CHUNK)) as step:
+            count, start = Variable(0), let(walk.begin + step * _CHUNK)
+            stop = let(T.min(start + _CHUNK, walk.end))
 
-        A positive `spacing` promises that all are kept, and that they lie that far apart.
-        """
-        v, (begin, end) = self.v, entries
-        with loop(steps(T.max(end - begin, 0), _CHUNK)) as step:
-            count, start = Variable(0), let(begin + step * _CHUNK)
-            stop = let(T.min(start + _CHUNK, end))
-
-            def one_by_one() -> None:
+            def filtered() -> None:
                 with loop(start, stop) as entry:
-                    found = let(position(entry))
-                    append(self.positions, count, found, keep(found))
+                    found = let(walk.position(entry))
+                    append(self.positions, count, found, walk.keep(found))
 
-            def evenly() -> None:
-                count.set(stop - start)
-                first, gap = v.splat(let(position(start)), "int32"), v.splat(spacing, "int32")
+            def listed() -> None:
+                v.along(
+                    let(stop - start),
+                    lambda t, n: v.store(self.positions, t, v.load(walk.indices, start + t, n)),
+                )
+
+            def spaced() -> None:
+                first, gap = (v.splat(x, "int32") for x in (walk.position(start), walk.spacing))
                 with loop(steps(stop - start, v.lanes)) as t:
                     v.store(self.positions, t * v.lanes, first + v.ramp(t * v.lanes) * gap)
 
-            if spacing is None:
-                one_by_one()
-            else:
-                branch(spacing > 0, evenly, one_by_one)
-            self.count = let(count.get())
+            def whole() -> None:
+                count.set(stop - start)
+                branch(self.problem.listed, listed, spaced)
+
+            branch(walk.filters, filtered, whole)
+            self.count, self._start = let(count.get()), start
             with when(self.count > 0):
                 # Groups run past the last neighbour, where they read the first one again.
                 spare = let(self.v.splat(self.positions[0], "int32"))
@@ -108,6 +127,7 @@ class Neighbours:
         cells = list(itertools.product(range(len(own)), range(height)))
         with loop(steps(self.count, height)) as group:
             rows = [others.at(self.positions[group * height + r]) for r in range(height)]
+            self.prefetch(others, group * height, T.min((group + 1) * height, self.count))
             sums = local((len(own), height), v.dtype)
             for cell in cells:
                 sums[cell] = v.splat(0)
@@ -125,11 +145,34 @@ class Neighbours:
             with self.vectors() as t:
                 v.store(result, t, v.sums([v.load(partial, (t + n, 0)) for n in range(v.lanes)]))
 
+    def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
+        """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
+        indices, ahead = self._walk.indices, self._start + _AHEAD
+        with (
+            when(self.problem.listed),
+            loop(ahead + first, T.min(ahead + last, indices.shape[0])) as entry,
+        ):
+            others.prefetch(indices[entry], level=1)
+
+    def scatter(self, others: Array, weights: Array, own: Array) -> None:
+        """Add a scratch row, weighted, to each neighbour's row of `others`."""
+        v = self.v
+
+        def strip(column: Expr, vectors: int, count: Expr | None) -> None:
+            columns = [column + c * v.lanes for c in range(vectors)]
+            mine = [let(v.load(own, at)) for at in columns]
+            with loop(self.count) as t:
+                row, weight = others.at(self.positions[t]), let(v.splat(weights[t]))
+                for at, vector in zip(columns, mine, strict=True):
+                    v.store(row, at, v.fma(weight, vector, v.load(row, at, count)), count)
+
+        self._strips(others.shape[1], strip)
+
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
     ) -> None:
         """Add the weighted neighbours' rows of `others` to each head's sums, after its decay."""
-        v, size = self.v, others.shape[1]
+        v = self.v
 
         def strip(column: Expr, vectors: int, count: Expr | None) -> None:
             columns = [column + c * v.lanes for c in range(vectors)]
@@ -146,7 +189,11 @@ class Neighbours:
                 for at, vector in zip(columns, result, strict=True):
                     v.store(row, at, vector)
 
-        width = self._vectors * v.lanes
+        self._strips(others.shape[1], strip)
+
+    def _strips(self, size: Expr, strip: Callable[[Expr, int, Expr | None], None]) -> None:
+        """Cover a row with `strip(first column, vectors, lanes if not all)`."""
+        v, width = self.v, self._vectors * self.v.lanes
         wide = let(T.truncdiv(size, width))
         with loop(wide) as step:
             strip(let(step * width), self._vectors, None)

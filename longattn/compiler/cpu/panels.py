@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from tvm.tirx.script import builder as T
 
 from longattn._spec import CpuTarget
-from longattn.compiler.cpu.program import Array, Expr, Variable, Workspace, index, let, loop, steps
+from longattn.compiler.cpu.program import Array, Expr, Workspace, index, let, loop, steps
 from longattn.compiler.cpu.vector import Vectors
 
 _STAGED_COLUMNS = 256
@@ -17,31 +17,22 @@ def vectors_for(target: CpuTarget, dtype: str) -> Vectors:
     return Vectors(target, "float64" if dtype == "float64" else "float32")
 
 
-def opaque(value: Expr) -> Expr:
-    """Evaluate an index here, and hide from TVM how it was computed.
-
-    TVM substitutes what `let` binds into every later bound that it tries to prove, which takes
-    exponential time on nested minima and maxima. LLVM sees through the variable.
-    """
-    return let(Variable(value).get())
-
-
 def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
     """Return the nearest integer from `low` to `high`, where `low <= high`."""
-    return opaque(T.min(T.max(value, index(low)), index(high)))
+    return let(T.min(T.max(value, index(low)), index(high)))
 
 
 @contextmanager
 def pieces(start: Expr, stop: Expr, size: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Loop over a range in pieces of at most `size`, giving each one's start and stop."""
-    with loop(opaque(steps(T.max(index(stop) - start, 0), size))) as step:
-        first = opaque(start + step * size)
-        yield first, opaque(T.min(first + size, index(stop)))
+    with loop(let(steps(T.max(index(stop) - start, 0), size))) as step:
+        first = let(start + step * size)
+        yield first, let(T.min(first + size, index(stop)))
 
 
 def matrix(array: Array, shape: Sequence[Expr], strides: Sequence[Expr], start: Expr = 0) -> Array:
     """View an array's memory with other sizes and strides, from `start` elements in."""
-    offset = opaque(index(array.offset) + start)
+    offset = let(index(array.offset) + start)
     return Array(array.flat, array.dtype, shape, [let(stride) for stride in strides], offset)
 
 

@@ -29,7 +29,14 @@ def index(value: Expr) -> Expr:
 
 def let(value: Expr) -> Expr:
     """Evaluate an expression here and once. TVM cannot do so for a vector of booleans."""
-    return value if isinstance(value, int | float) else T.Bind(value)
+    if isinstance(value, int | float):
+        return value
+    bound = T.Bind(value)
+    if (dtype := str(bound.ty.dtype)) == "bool":
+        return bound
+    # TVM inlines a binding into every later one to analyse it, which takes exponential time.
+    # It does not look through memory, and LLVM removes the detour.
+    return T.Bind(Variable(bound, dtype).get())
 
 
 def steps(count: Expr, size: Expr) -> Expr:
@@ -101,14 +108,21 @@ class Array:
         """Move the origin."""
         return Array(self.flat, self.dtype, self.shape, self.strides, let(self.position(by)))
 
-    def prefetch(self, *where: Expr) -> None:
-        """Start to bring a row into the second-level cache. No address is an error."""
+    def prefetch(self, *where: Expr, level: int = 2) -> None:
+        """Start to bring a row into the cache of level 1 or 2. No address is an error."""
         start = let(self.position(where))
         per_line = _CACHE_LINE * 8 // int("".join(filter(str.isdigit, self.dtype)))
-        with loop(steps(self.shape[-1], per_line)) as line:
-            address = T.address_of(self.flat[start + line * per_line])
-            hint = T.int32(0), T.int32(2), T.int32(1)  # To read, moderate locality, data.
+
+        def fetch(column: Expr) -> None:
+            address = T.address_of(self.flat[start + column])
+            hint = T.int32(0), T.int32(4 - level), T.int32(1)  # To read, locality, data.
             T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address, *hint))
+
+        # The usual row of 64 takes no loop, which would cost more than the prefetches.
+        for column in range(0, 64, per_line):
+            fetch(column)
+        with loop(64 // per_line, steps(self.shape[-1], per_line)) as line:
+            fetch(line * per_line)
 
     def __getitem__(self, where: Expr | tuple[Expr, ...]) -> Expr:
         return self.flat[self.position(where)]
