@@ -74,6 +74,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_matches_the_oracle(name, pattern, dtype, device):
@@ -81,6 +82,7 @@ def test_matches_the_oracle(name, pattern, dtype, device):
     oracle.check(*inputs, pattern, **OPTIONS[name]())
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize(("queries", "q_offset"), [(1, None), (3, 76), (50, 60)])
 def test_some_queries_against_a_cache(name, queries, q_offset, device):
@@ -100,6 +102,7 @@ def test_padded_keys_have_no_effect(pattern, dtype, others, device):
     assert not any(grad.masked_select(padded).any() for grad in dirty[3:])
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_a_query_with_no_keys_gives_zeros(dtype, device):
     inputs = oracle.inputs(16, dtype=dtype, device=device)
@@ -110,6 +113,7 @@ def test_a_query_with_no_keys_gives_zeros(dtype, device):
     assert all(grad.isfinite().all() for grad in grads)
 
 
+@pytest.mark.emulated
 def test_packed_documents_equal_separate_calls(device):
     query_lengths, key_lengths = [0, 1, 0, 1], [0, 3, 0, 5]
     inputs = oracle.inputs(2, 8, heads=9, key_heads=3, device=device)
@@ -125,11 +129,13 @@ def test_packed_documents_equal_separate_calls(device):
     torch.testing.assert_close(packed, torch.cat(alone, 2))
 
 
+@pytest.mark.emulated
 def test_a_document_that_only_one_side_has(device):
     ids = torch.tensor([[5] * 40 + [9] * 40]), torch.tensor([[1] * 30 + [9] * 10 + [20] * 5])
     oracle.check(*oracle.inputs(80, 45, device=device), Window(None, None), segment_ids=ids)
 
 
+@pytest.mark.emulated
 def test_every_token_global(device):
     everyone = torch.ones(1, 40, dtype=torch.bool)
     oracle.check(*oracle.inputs(40, device=device), Window(0, 0), global_mask=everyone)

@@ -61,6 +61,7 @@ def test_head_sizes(queries, size, value_size, dtype, device):
     oracle.check(*inputs, Window(20, 9))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("q_offset", [None, 0, 7, -5, -200, 140, 400])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 150), (3, 300), (40, 150), (150, 40)])
 def test_queries_at_an_offset(queries, keys, q_offset, device):
@@ -120,6 +121,7 @@ def test_backward_of_a_sum(device):
         torch.testing.assert_close(x.grad.cpu(), y.grad.float())
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "sizes", [{"queries": 0}, {"keys": 0}, {"queries": 0, "keys": 0}, {"batch": 0}, {"heads": 0}]
 )
@@ -127,12 +129,14 @@ def test_empty_inputs(sizes, device):
     oracle.check(*oracle.inputs(**{"queries": 5, "keys": 5, **sizes}, device=device), Window(1, 1))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_a_window_of_one_returns_the_values(dtype, device):
     query, key, value = oracle.inputs(50, dtype=dtype, device=device)
     assert torch.equal(longattn.attention(query, key, value, Window(0, 0)), value)
 
 
+@pytest.mark.emulated
 def test_the_future_gets_exactly_no_gradient(device):
     inputs = [x.requires_grad_() for x in oracle.inputs(90, heads=3, device=device)]
     longattn.attention(*inputs, Window(8, 0, dilation=[1, 2, 3]))[:, :, :41].sum().backward()
@@ -141,11 +145,13 @@ def test_the_future_gets_exactly_no_gradient(device):
         assert not x.grad[:, :, 41:].any()
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("scale", [0.0, -0.3, 1, 3.0])
 def test_scales(scale, device):
     oracle.check(*oracle.inputs(60, device=device), Window(9, 9), scale=scale)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("scale", [30.0, 1e4, 1e20])
 def test_huge_scores_lose_only_the_rounding_of_their_log_sum_exp(scale, device):
     """Backward recomputes each weight from the float32 log-sum-exp, as all fused kernels do."""
@@ -159,6 +165,7 @@ def test_huge_scores_lose_only_the_rounding_of_their_log_sum_exp(scale, device):
     assert (value.grad.sum(2) - 60).abs().max() <= allowed
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("queries", [1, 40])
 def test_a_nan_is_not_hidden(queries, device):
     query, key, value = oracle.inputs(queries, 40, device=device)
@@ -176,6 +183,7 @@ def test_huge_reaches_mean_no_bound(device):
     assert torch.equal(longattn.attention(*inputs, Window(None, None, 2**40)), inputs[2])
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("group", [2, 4, 7])
 @pytest.mark.parametrize("options", [{}, {"dropout_p": 0.3, "softcap": 2.0}], ids=str)
 def test_decoding_with_grouped_heads(group, options, device):
