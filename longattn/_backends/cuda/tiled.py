@@ -111,9 +111,9 @@ def _run(
             lines, line_length = min(step, length), _launch.ceil_div(length, step)
         head_lines = lines if tables[3].shape[0] > lines + 1 else 0
         band = _band(traversal, step, mirrored)
-        pattern = *tables, block_size, head_lines, *band, step, lines, line_length
+        pattern = [block_size, head_lines, *band, step, lines, line_length, first, count]
         blocks = query.shape[0] * count * lines * _launch.ceil_div(line_length, _FEWEST_ROWS)
-        _launch.launch(name, blocks * (1 + mirrored), *tensors, *pattern, first, count, *options)
+        _launch.launch(name, blocks * (1 + mirrored), *tensors, *tables, *pattern, *options)
 
 
 @functools.cache

@@ -260,7 +260,7 @@ class _Argument(Array):
         self.dtype, self.strides, self.offset = dtype, tuple(strides), offset
 
     @property
-    def buffer(self) -> Any:  # type: ignore[override]
+    def buffer(self) -> Any:
         return flat_view(self._argument, _STORAGE.get(self.dtype, self.dtype), "global")
 
 

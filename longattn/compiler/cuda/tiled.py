@@ -35,7 +35,7 @@ def forward(name: str, dtype: str, size: int, hold: int, **tile: int) -> Any:
         query, key, value = shapes.inputs()
         out = shapes.per_query("out", shapes.value_size)
         lse = shapes.scalars("lse")
-        block = Block(kernel, shapes, size, [query], [key, value], **tile)
+        block = Block(kernel, shapes, size, [query], [key, value], table=None, **tile)
         cores, head = block.cores, block.head
 
         dropout = block.dropout(head)
