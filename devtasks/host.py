@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -28,7 +29,11 @@ class TaskError(Exit):
 
 
 def say(line: str) -> None:
-    print(f"==> {line}", flush=True)
+    try:
+        print(f"==> {line}", flush=True)
+    except BrokenPipeError:  # The reader, `head` say, has left. Stop as other commands do.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 @contextlib.contextmanager
