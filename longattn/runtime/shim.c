@@ -121,13 +121,34 @@ static int run_on_new_threads(Loop *loop, uint32_t threads) {
   return 0;
 }
 
+/* TVM does not say how long a loop is, so a kernel announces that just before it. A short loop
+ * then wakes no more threads, and hands out no more slices, than it has steps. */
+static pthread_key_t length_key;
+static int has_length_key;
+
+__attribute__((constructor)) static void create_length_key(void) {
+  has_length_key = pthread_key_create(&length_key, NULL) == 0;
+}
+
+__attribute__((visibility("hidden"))) int32_t longattn_announce_loop(int64_t length) {
+  return has_length_key ? pthread_setspecific(length_key, (void *)(intptr_t)length) : 0;
+}
+
+static uint32_t at_most_announced(uint32_t count) {
+  intptr_t length = has_length_key ? (intptr_t)pthread_getspecific(length_key) : 0;
+  return length > 0 && length < count ? length : count;
+}
+
 static int launch(Body body, void *closure, int requested_slices) {
   uint32_t threads = 1;
   if (get_num_threads) get_num_threads(&threads);
+  /* Enough slices to even out the load, and few enough that handing them out costs nothing. */
+  uint32_t slices = at_most_announced(48 + 8 * threads);
+  threads = at_most_announced(threads);
+  longattn_announce_loop(0);
   if (threads <= 1) return body(0, &(Slicing){NULL, 1}, closure);
 
-  /* Enough slices to even out the load, and few enough that handing them out costs nothing. */
-  Loop loop = {body, closure, {NULL, 48 + 8 * threads}};
+  Loop loop = {body, closure, {NULL, slices}};
   int status = parallel_for ? parallel_for(0, threads, 1, pull_slices, &loop)
                             : run_on_new_threads(&loop, threads);
   if (!status && !loop.failed) return 0;

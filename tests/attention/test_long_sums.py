@@ -1,15 +1,17 @@
 """Rounding error must not grow with the number of keys."""
 
+import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import longattn
 
 
-def test_many_small_weights_survive_a_dominant_key(device):
+@pytest.mark.parametrize("queries", [1, 64])
+def test_many_small_weights_survive_a_dominant_key(queries, device):
     """Trained models put most of a row's weight on the first token, and little on each other."""
     torch.manual_seed(0)
-    query, key = torch.randn(1, 1, 64, 64), torch.randn(1, 1, 32768, 64)
+    query, key = torch.randn(1, 1, queries, 64), torch.randn(1, 1, 32768, 64)
     value = torch.randn_like(key) + 1
     query[..., 0], key[..., 0] = 8, 0
     key[:, :, 0, 0] = 16

@@ -1,9 +1,12 @@
 """Every CPU kernel, with its default tile for each target."""
 
-from longattn._spec import CpuTarget, Kernel
+from collections.abc import Mapping, Sequence
+
+from longattn._spec import CpuTarget, Kernel, Parameters
 from longattn.compiler.cpu import product_catalogue
 
 _PACKAGE = "longattn.compiler.cpu"
+_Space = Mapping[str, Sequence[int]]
 
 
 def kernels(target: CpuTarget) -> list[Kernel]:
@@ -24,7 +27,7 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     gather = {"rows": 8 if wide else 4, "vectors": 4}
     gather_space = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
     grouped = dict.fromkeys(gather, 4 if target.registers == 32 else 2)
-    families = (
+    families: tuple[tuple[str, str, Parameters, Parameters, _Space], ...] = (
         ("tiled_forward", "tiled_forward:generate", {}, tiled, tiled_space),
         ("tiled_backward", "tiled_backward:generate", {}, tiled, tiled_space),
         ("gather_forward", "gather:forward", {"heads": 1}, gather, gather_space),

@@ -171,20 +171,24 @@ class Neighbours:
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
     ) -> None:
-        """Add the weighted neighbours' rows of `others` to each head's sums, after its decay."""
+        """Add the weighted neighbours' rows of `others` to each head's sums.
+
+        With `decays`, the chunk is summed on its own and then added to the decayed sums, which
+        keeps small terms after a dominant one. Without, terms are added as `scatter` adds them.
+        """
         v = self.v
 
         def strip(column: Expr, vectors: int, count: Expr | None) -> None:
             columns = [column + c * v.lanes for c in range(vectors)]
             start = [[v.load(row, at) for at in columns] for row in sums]
-            if decays:
-                start = [[x * by for x in row] for row, by in zip(start, decays, strict=True)]
             results = v.product(
-                start,
+                v.zeros(len(sums), vectors) if decays else start,
                 self.count,
                 lambda h, t: weights[h][t],
                 lambda t, c: v.load(others, (self.positions[t], columns[c]), count),
             )
+            for h, decay in enumerate(decays):
+                results[h] = [v.fma(x, decay, y) for x, y in zip(start[h], results[h], strict=True)]
             for row, result in zip(sums, results, strict=True):
                 for at, vector in zip(columns, result, strict=True):
                     v.store(row, at, vector)

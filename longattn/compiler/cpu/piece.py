@@ -70,7 +70,7 @@ class Piece:
             # The chunk is summed on its own. Added one by one to a total that a dominant key
             # has made large, small terms would be rounded away, and the error grow with length.
             sums = v.product(
-                [[v.splat(0) for _ in self.columns] for _ in range(height)],
+                v.zeros(height, len(self.columns)),
                 self.last - self.first,
                 lambda r, t: source[t, r],
                 lambda t, c: v.load(weights, (t, self.columns[c])),

@@ -62,7 +62,9 @@ def loop(start: Expr, stop: Expr | None = None) -> Any:
 
 def tasks(count: Expr) -> Any:
     """Count on torch's threads. Declare variables and scratch arrays inside."""
-    return T.parallel(index(0), index(count))
+    count = let(index(count))
+    T.evaluate(T.call_extern("int32", "longattn_announce_loop", count))
+    return T.parallel(index(0), count)
 
 
 @contextmanager
