@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import longattn
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("queries", [1, 64])
 def test_many_small_weights_survive_a_dominant_key(queries, device):
     """Trained models put most of a row's weight on the first token, and little on each other."""

@@ -235,6 +235,9 @@ class PlainCores(Cores):
         return multiply
 
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+        # The tile is summed on its own. Added one by one to a total that a dominant key has made
+        # large, small terms would be rounded away, and the error grow with length.
+        part = self.accumulator(width)
         with cu.loop(0, self.lanes, unroll=1) as holder, cu.unrolled(self.thread_columns) as c:
             column = cu.registers((self.thread_rows,), "float32", name="weight")
             with cu.unrolled(self.thread_rows) as r:
@@ -243,7 +246,9 @@ class PlainCores(Cores):
                 right = self._chunk(visited, c * self.lanes + holder, self.column(n))
                 with cu.unrolled(self.thread_rows) as r:
                     for i, x in enumerate(right):
-                        sums[r, n * self.chunk + i] += column[r] * x
+                        part[r, n * self.chunk + i] += column[r] * x
+        with cu.each(self.thread_rows, width // self.lanes) as cell:
+            sums[cell] += part[cell]
 
     def store(
         self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]

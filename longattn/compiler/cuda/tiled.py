@@ -131,8 +131,18 @@ class _OnlineSoftmax:
 
     def weigh(self, scores: Array, factor: Expr, fused: bool) -> None:
         _exponentiate(self._cores, scores, factor, lambda r, c: self._top[r], fused)
-        with _elements(self._cores) as (r, c):
-            self._total[r] += scores[r, c]
+        cores = self._cores
+        if cores.dtype in cu.PTX_HALVES:
+            with _elements(cores) as (r, c):
+                self._total[r] += scores[r, c]
+            return
+        # As in `PlainCores.accumulate`, small terms meet each other before they meet the total.
+        # The threads of a row keep equal shares of it.
+        with cu.unrolled(cores.thread_rows) as r:
+            part = cu.Variable(0.0, name="part")
+            with cu.unrolled(cores.thread_columns) as c:
+                part.value += scores[r, c]
+            self._total[r] += cu.warp_sum(part.value, cores.lanes) * (1 / cores.lanes)
 
     def finish(self, block: Block, lse: Array) -> Array:
         """Store the log-sum-exp, and return the factor that normalises each row."""
