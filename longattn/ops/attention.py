@@ -38,7 +38,8 @@ def attention(
     """Return the output and the log-sum-exp of checked inputs."""
     if can_bypass(query, key, value, *options[:6]):
         return _parts.forward(query, key, value, traversal, options)
-    return torch.ops.longattn.attention.default(query, key, value, *flatten(traversal, options))
+    operator = _Forward.apply if _in_transform() else torch.ops.longattn.attention.default
+    return operator(query, key, value, *flatten(traversal, options))
 
 
 def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:
@@ -89,7 +90,8 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     if grad_out is None:
         grad_out = out.new_zeros(()).expand_as(out)
     results = out, lse, grad_out, grad_lse
-    grads = torch.ops.longattn.attention_backward.default(query, key, value, *results, *settings)
+    operator = _Backward.apply if _in_transform() else torch.ops.longattn.attention_backward.default
+    grads = operator(query, key, value, *results, *settings)
     grad_sinks = _parts.sink_gradient(settings[0], *results) if ctx.needs_input_grad[3] else None
     return (*grads, grad_sinks, *[None] * (len(settings) - 1))
 
@@ -99,6 +101,38 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
         "longattn.attention has no second derivative. Detach its gradients, or use "
         "torch's math attention for the layers that need one."
     )
+
+
+def _in_transform() -> bool:
+    """`torch.func` cannot differentiate an operator, so it gets the two functions below."""
+    if torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active():
+        return False
+    functorch = torch._C._functorch
+    transforms = [level.key() for level in functorch.get_interpreter_stack()]
+    return functorch.TransformType.Functionalize not in transforms  # It takes only operators.
+
+
+class _Forward(torch.autograd.Function):
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_differentiate)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.longattn.attention.default(*arguments)
+
+
+class _Backward(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = staticmethod(_refuse_second_derivative)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.longattn.attention_backward.default(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Save nothing: there is no derivative to save it for."""
 
 
 _library.impl("attention", _forward, "CompositeExplicitAutograd")
