@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longattn import _checks
 from longattn._backends.interface import Traversal
 from longattn._spec import MAX_LENGTH
 from longattn.patterns import _adjacency, _indices
@@ -105,10 +106,11 @@ class BlockSparse(IndexedPattern):
     def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> Tensor:
         """Return a bool mask on the CPU, (queries, keys) or (heads, queries, keys)."""
         self._check_fits(_indices.whole("queries", queries), _indices.whole("keys", keys))
+        q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
         rows, columns = torch.arange(queries, device="cpu"), torch.arange(keys, device="cpu")
         mask = self.layout[..., rows // self._block_size, :][..., columns // self._block_size]
         if self._causal:
-            mask &= columns <= rows[:, None] + (keys - queries if q_offset is None else q_offset)
+            mask &= columns <= rows[:, None] + q_offset
         return mask
 
     def __repr__(self) -> str:

@@ -70,3 +70,9 @@ def test_bigbird_depends_on_its_seed_alone():
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("q_offset", "error"), [(0.5, TypeError), (2**63 - 1, ValueError)])
+def test_the_mask_refuses_the_offsets_that_attention_refuses(q_offset, error):
+    with pytest.raises(error, match="q_offset must"):
+        BlockSparse([[1]], 4, causal=True).to_dense(2, 2, q_offset=q_offset)
