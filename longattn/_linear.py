@@ -58,6 +58,8 @@ class BlockSparseLinear(nn.Module):
         self.bias = None if bias is None else nn.Parameter(bias.detach().clone())
         self.register_buffer("crow_indices", weight.crow_indices().to(torch.int64, copy=True))
         self.register_buffer("col_indices", weight.col_indices().to(torch.int64, copy=True))
+        # Nothing else in a state dict gives the number of input features.
+        self.register_buffer("weight_shape", torch.tensor(weight.shape, device=weight.device))
 
     @classmethod
     def from_linear(
@@ -100,6 +102,14 @@ class BlockSparseLinear(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take the checkpoint's count of blocks: a model is rebuilt before it is pruned."""
+        stored, own = state_dict.get(prefix + "weight_shape"), [self.out_features, self.in_features]
+        if isinstance(stored, Tensor) and not stored.is_meta and stored.tolist() != own:
+            errors = rest[-1]
+            errors.append(
+                f"size mismatch for {prefix}weight: the checkpoint's is {tuple(stored.tolist())}, "
+                f"and this layer's is {tuple(own)}. Build the layer with the same features."
+            )
+            return
         blocks, columns = (state_dict.get(prefix + name) for name in ("blocks", "col_indices"))
         if isinstance(blocks, Tensor) and isinstance(columns, Tensor):
             shape = (columns.numel(), *self.blocks.shape[1:])

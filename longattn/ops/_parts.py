@@ -40,6 +40,9 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, traversal: Traversal, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp."""
+    key_mask = options.key_mask
+    if options.key_ids is not None or (key_mask is not None and key_mask.dtype != torch.bool):
+        key, value, traversal, options = _within_reach(query, key, value, traversal, options)
     if not (query.numel() and key.numel()):
         out = empty_output(query, value.shape[3]).zero_()
         lse = query.new_full(query.shape[:3], -math.inf, dtype=torch.float32)
@@ -79,6 +82,26 @@ def sink_gradient(
         slope = slope + grad_lse
     terms = torch.where(lse == -math.inf, 0, _share(sinks.float()[:, None], lse) * slope)
     return _ordered_sum(terms.transpose(0, 1).flatten(1)).to(sinks.dtype)
+
+
+def _within_reach(
+    query: Tensor, key: Tensor, value: Tensor, traversal: Traversal, options: Options
+) -> tuple[Tensor, Tensor, Traversal, Options]:
+    """Drop the keys that a window cannot reach, so that preparing masks costs the window too."""
+    if traversal.adjacency is not None or options.global_mask is not None or options.dropout_p:
+        return key, value, traversal, options  # These name keys by their position.
+    step = max(traversal.dilation)
+    first = max(traversal.q_offset - traversal.left * step, 0)
+    reach = slice(first, max(traversal.q_offset + query.shape[2] + traversal.right * step, 0))
+    key_mask, key_ids = (
+        x if x is None else x[:, reach] for x in (options.key_mask, options.key_ids)
+    )
+    return (
+        key[:, :, reach],
+        value[:, :, reach],
+        traversal._replace(q_offset=traversal.q_offset - first),
+        options._replace(key_mask=key_mask, key_ids=key_ids),
+    )
 
 
 def _ordered_sum(rows: Tensor) -> Tensor:

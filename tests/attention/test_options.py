@@ -1,6 +1,7 @@
 """Every option of `attention`, with every kind of pattern."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import longattn
 from longattn import BlockSparse, Graph, Window
+from longattn.ops import _masks
 
 LENGTH = 150
 
@@ -136,6 +138,16 @@ def test_a_document_that_only_one_side_has(device):
 
 
 @pytest.mark.emulated
+def test_decoding_prepares_only_the_window_of_its_masks(device):
+    inputs, ones = oracle.inputs(1, 5000, device=device), torch.ones(1, 5000, dtype=torch.long)
+    with (
+        mock.patch.object(_masks, "flags", wraps=_masks.flags) as flags,
+        mock.patch.object(_masks, "segments", wraps=_masks.segments) as segments,
+    ):
+        oracle.check(*inputs, Window(99, 0), key_mask=ones, segment_ids=ones, backward=False)
+    assert flags.call_args.args[1].shape == segments.call_args.args[1].shape == (1, 100)
+
+
 def test_every_token_global(device):
     everyone = torch.ones(1, 40, dtype=torch.bool)
     oracle.check(*oracle.inputs(40, device=device), Window(0, 0), global_mask=everyone)

@@ -314,6 +314,8 @@ def test_a_checkpoint_loads_into_a_layer_that_was_not_pruned(device):
     assert repr(fresh) == repr(layer) and "block_size=(2, 3)" in repr(layer)
     with pytest.raises(RuntimeError, match="size mismatch for blocks"):
         BlockSparseLinear.from_linear(nn.Linear(12, 6), 2).load_state_dict(layer.state_dict())
+    with pytest.raises(RuntimeError, match=r"checkpoint's is \(6, 12\).*layer's is \(6, 24\)"):
+        BlockSparseLinear.from_linear(nn.Linear(24, 6), (2, 3)).load_state_dict(layer.state_dict())
 
 
 def test_conversion_refuses_bad_input():
