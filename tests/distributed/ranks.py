@@ -80,6 +80,10 @@ MISTAKES = {
     "short value": (lambda a: {"value": a["value"][:, :, 1:]}, "value"),
     "short query": (lambda a: {"query": a["query"][:, :, 1:]}, "as many queries as keys"),
     "bad mask": (lambda a: {"key_mask": torch.ones(BATCH, 1, dtype=torch.bool)}, "key_mask"),
+    "signed mask": (
+        lambda a: {"key_mask": torch.arange(a["key"].shape[2]).eq(0).expand(BATCH, -1) * -1},
+        "only 0 and 1",
+    ),
     "not a window": (lambda a: {"pattern": "window"}, "takes a Window"),
 }
 

@@ -1,5 +1,6 @@
 """`python -m longattn tune` with the real compiler and real child processes."""
 
+import functools
 import json
 import re
 import signal
@@ -20,6 +21,8 @@ from longattn.compiler.cache import Cache
 EXAMPLE = CHECKOUT / "examples" / "pattern_conv.py"
 TUNE = ("-m", "longattn", "tune", f"--target={BASELINE}", "--seconds=0.05", "--threads=1")
 VARIABLES = {"LONGATTN_CACHE": str(Cache.default().folder)}
+# A background job inherits an ignored SIGINT. Bound now: a fixture replaces `signal.signal`.
+HEED_CTRL_C = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 # The default sleeps, so that the sound candidate wins whatever the machine is doing.
 FAULTY = """
@@ -64,7 +67,7 @@ def interrupt_after(marker, folder, arguments):
         env=children.environment(**VARIABLES),
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=HEED_CTRL_C,
     ) as tuner:
         lines = []
         for line in tuner.stderr:
