@@ -19,7 +19,8 @@ PYRAMIDS = ((169, 3, 4), (337, 5, 4), (673, 3, 6))
 def run(quick: bool) -> Iterator[Figure]:
     length, heads = (256, 2) if quick else (4096, 12)
     table = torch.rand(length, length).topk(16).indices  # Distinct, as a gather counts repeats.
-    times = compare(table, peers.random_inputs(length, heads))
+    # Dense SDPA takes the first five seconds, which would leave the others only three turns.
+    times = compare(table, peers.random_inputs(length, heads), seconds=20)
     case = f"16 random keys, {heads} heads, {length} tokens, forward and backward"
     yield speedup(case, times, at_least=10)
 
@@ -35,7 +36,7 @@ def run(quick: bool) -> Iterator[Figure]:
         yield speedup(case, compare(table, inputs))
 
 
-def compare(table: Tensor, inputs: list[Tensor]) -> dict[str, float]:
+def compare(table: Tensor, inputs: list[Tensor], seconds: float = 4) -> dict[str, float]:
     graph = longattn.Graph(table)
     bias = graph.to_dense(len(table), len(table)).float().log()
     gathers = {way: with_gradients(gather(table, way), *inputs) for way in ("matmul", "sum")}
@@ -46,7 +47,7 @@ def compare(table: Tensor, inputs: list[Tensor]) -> dict[str, float]:
         f"torch gather ({way})": gathers[way],
         "dense SDPA": with_gradients(dense, *inputs),
     }
-    return race(calls, seconds=5)
+    return race(calls, seconds=seconds)
 
 
 def gather(table: Tensor, way: str) -> peers.Attention:
