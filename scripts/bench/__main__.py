@@ -45,7 +45,7 @@ def main() -> None:
     suites = catalogue.suites()
     if options.list:
         for name, suite in suites.items():
-            print(f"{name:16}{suite.device:6}{suite.summary}")
+            print(f"{name:21}{suite.device:6}{suite.summary}")
         return
     if not options.stored:
         names = options.suites or [name for name, suite in suites.items() if suite.device == "cpu"]

@@ -1,5 +1,6 @@
 """Time and memory from 512 to 65,536 tokens at window 256, for the plots."""
 
+import ctypes
 import functools
 from collections.abc import Iterator
 
@@ -15,9 +16,11 @@ BLOCKED = {
 }
 #: Each contender's last length.
 LONGEST = {OURS: 65536, CHUNKED: 65536, FLEX: 65536, SLIDING: 16384, peers.DENSE: 8192}
+LONGEST_BACKWARD = LONGEST | {CHUNKED: 32768}
 NOTE = (
     "Window 256 each side, 12 heads, head size 64, float32. FlexAttention has no CPU backward. "
-    f"Sliding chunks were stopped after {LONGEST[SLIDING]:,} tokens for their memory, "
+    f"Sliding chunks were stopped after {LONGEST[SLIDING]:,} tokens and chunked SDPA's backward "
+    f"after {LONGEST_BACKWARD[CHUNKED]:,} for their memory, "
     f"and dense SDPA after {LONGEST[peers.DENSE]:,} for its time."
 )
 MEMORY_NOTE = f"{NOTE} Inputs and prebuilt masks, such as dense SDPA's square one, are not counted."
@@ -34,8 +37,13 @@ def run(quick: bool) -> Iterator[Curves]:
         field = {name: best_block(name, min(lengths[-1], 4096), backward) for name in names}
         title = peers.pass_name(backward).capitalize()
         yield Curves("time", title, "Tokens", "Time (ms)", times(field, lengths, backward), NOTE)
+        ctypes.CDLL(None).malloc_trim(0)  # Timing kept gigabytes that the children will need.
         peaks = memories(field, lengths, backward)
         yield Curves("memory", title, "Tokens", "Growth in peak memory (MiB)", peaks, MEMORY_NOTE)
+
+
+def longest(name: str, backward: bool) -> int:
+    return (LONGEST_BACKWARD if backward else LONGEST)[name]
 
 
 def best_block(name: str, length: int, backward: bool) -> int:
@@ -62,7 +70,7 @@ def times(field: Field, lengths: list[int], backward: bool) -> Series:
     for length in lengths:
         print(f"Timing {length:,} tokens, {peers.pass_name(backward)}", flush=True)
         inputs = peers.random_inputs(length)
-        names = [name for name in field if length <= LONGEST[name]]
+        names = [name for name in field if length <= longest(name, backward)]
         calls = {name: make_call(name, field[name], inputs, backward) for name in names}
         for name, seconds in race(calls, seconds=1).items():
             series[name].append((length, round(seconds * 1e3, 3)))
@@ -73,7 +81,7 @@ def memories(field: Field, lengths: list[int], backward: bool) -> Series:
     series: Series = {}
     for name, block in field.items():
         print(f"Measuring the memory of {name}, {peers.pass_name(backward)}", flush=True)
-        reached = [length for length in lengths if length <= LONGEST[name]]
+        reached = [length for length in lengths if length <= longest(name, backward)]
         peaks = peak_memories(warm_call, [(name, block, length, backward) for length in reached])
         series[name] = [(n, round(peak / MIB, 2)) for n, peak in zip(reached, peaks, strict=True)]
     return series
