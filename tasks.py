@@ -8,7 +8,7 @@ from invoke.tasks import task
 
 from devtasks import building, engines, host, requirements, testing, venvs
 from devtasks import repro as reproducibility
-from longattn.compiler.cache import FOLDER_VARIABLE
+from longattn.compiler.build.cache import FOLDER_VARIABLE
 
 #: With any default but None, invoke would not collect a repeated flag in a list.
 Repeated = list[str] | None

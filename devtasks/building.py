@@ -6,8 +6,8 @@ from pathlib import Path
 
 from devtasks import engines, host, venvs
 from devtasks.engines import Engine, Environment
-from longattn.compiler import wheel
-from longattn.compiler.cache import FOLDER_VARIABLE, Cache
+from longattn.compiler.build import wheel
+from longattn.compiler.build.cache import FOLDER_VARIABLE, Cache
 
 COMMAND = ("python", "-m", "longattn.compiler", "wheel")
 

@@ -14,7 +14,7 @@ import docker.errors
 
 from devtasks import host
 from devtasks.requirements import Requirements
-from longattn.compiler.cache import make_key, sha256
+from longattn.compiler.build.cache import make_key, sha256
 
 BASE = "debian@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd"
 BASE_RELEASE = "bookworm"  # The digest is that of debian:bookworm-20250520-slim.

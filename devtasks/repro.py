@@ -10,8 +10,8 @@ from pathlib import Path
 
 from devtasks import building, host
 from devtasks.engines import Engine
-from longattn.compiler import wheel
-from longattn.compiler.cache import FOLDER_VARIABLE, sha256
+from longattn.compiler.build import wheel
+from longattn.compiler.build.cache import FOLDER_VARIABLE, sha256
 
 _KEPT = host.BUILD / "repro"
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from devtasks import building, host, venvs
 from devtasks.engines import Engine, Environment, Runtime
-from longattn.compiler.cache import FOLDER_VARIABLE
-from longattn.compiler.wheel import KERNELS
+from longattn.compiler.build.cache import FOLDER_VARIABLE
+from longattn.compiler.build.wheel import KERNELS
 
 _NOT_COPIED = ("build", "dist")
 _NO_TESTS = 5  # pytest's exit status.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from devtasks import host
 from devtasks.requirements import Requirements
-from longattn.compiler.cache import make_key
+from longattn.compiler.build.cache import make_key
 
 FOLDER = host.BUILD / "venvs"
 

@@ -6,9 +6,9 @@ import sys
 
 #: Each command's module has `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
-    "doctor": ("longattn._doctor", "show versions and kernels, and run a self-test"),
-    "show": ("longattn._show", "draw a pattern in the terminal or as a PNG, with its density"),
-    "tune": ("longattn._tuner", "search for the fastest tiles on your own pattern and shapes"),
+    "doctor": ("longattn._cli.doctor", "show versions and kernels, and run a self-test"),
+    "show": ("longattn._cli.show", "draw a pattern in the terminal or as a PNG, with its density"),
+    "tune": ("longattn._cli.tuner", "search for the fastest tiles on your own pattern and shapes"),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from longattn._spec import MAX_HEAD_SIZE, MAX_LENGTH
+from longattn._spec.limits import MAX_HEAD_SIZE, MAX_LENGTH
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LARGEST = torch.finfo(torch.float32).max

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longattn.ops._autocast import autocast
 from longattn.ops._dispatch import can_bypass
-from longattn.ops.linear import block_product, multiply
+from longattn.ops.block_product import block_product, multiply
 
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 

@@ -5,7 +5,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from longattn._spec import MAX_LENGTH, MAX_PRODUCT_SIZE
+from longattn._spec.limits import MAX_LENGTH, MAX_PRODUCT_SIZE
 from longattn.ops._autocast import autocast
 from longattn.ops.slots import SCORES, SUM, slot_product
 

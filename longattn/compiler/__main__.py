@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from longattn.compiler import build, options, wheel
-from longattn.compiler.cache import Cache, sha256
-from longattn.compiler.errors import exit_on_failure
+from longattn.compiler.build import driver, options, wheel
+from longattn.compiler.build.cache import Cache, sha256
+from longattn.compiler.build.errors import exit_on_failure
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,7 +34,7 @@ def main() -> None:
             return
         files = options.build_kernels(chosen, Cache.default())
         if chosen.command == "kernels":
-            build.write_folder(files, chosen.output)
+            driver.write_folder(files, chosen.output)
             print(f"wrote {', '.join(files)} to {chosen.output}")
         else:
             path = wheel.write_wheel(files, chosen.output)

@@ -7,7 +7,7 @@ asks pip for it, and `invoke lock` adds the hashes.
 from collections.abc import Mapping
 from importlib import metadata
 
-from longattn.compiler.errors import BuildError
+from longattn.compiler.build.errors import BuildError
 
 #: Later releases of apache-tvm-ffi crash this compiler, though they load what it builds.
 TVM = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}

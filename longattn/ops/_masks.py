@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Segments
+from longattn.ops._backends.interface import Segments
 
 
 def flags(name: str, mask: Tensor) -> Tensor:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longattn import _backends
-from longattn._backends.interface import AttentionLauncher, Scoring, Traversal, empty_output
-from longattn._spec import MAX_LENGTH
-from longattn.ops import _masks
+from longattn._spec.limits import MAX_LENGTH
+from longattn.ops import _backends, _masks
+from longattn.ops._backends.interface import AttentionLauncher, Scoring, Traversal, empty_output
 
 _EVERYTHING = Traversal(MAX_LENGTH, MAX_LENGTH)
 #: Parts number their tokens differently, so each needs a dropout stream of its own.

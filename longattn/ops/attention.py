@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Adjacency, Traversal, empty_output
 from longattn.ops import _parts
+from longattn.ops._backends.interface import Adjacency, Traversal, empty_output
 from longattn.ops._dispatch import can_bypass
 from longattn.ops._parts import Options
 

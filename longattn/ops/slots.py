@@ -1,4 +1,4 @@
-"""The slot products as torch operators. `longattn._backends.slots` defines the three.
+"""The slot products as torch operators. `longattn.ops._backends.slots` defines the three.
 
 Each one's gradients are the other two, so they can be differentiated any number of times.
 """
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longattn import _backends
-from longattn._backends.slots import Band, SlotLists, Table
-from longattn._memo import derived
-from longattn._spec import MAX_LENGTH
+from longattn._spec.limits import MAX_LENGTH
+from longattn.ops import _backends
+from longattn.ops._backends.slots import Band, SlotLists, Table
 from longattn.ops._dispatch import can_bypass
+from longattn.ops._memo import derived
 
 SCORES, SUM, TRANSPOSED_SUM = "scores", "sum", "transposed_sum"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Adjacency
+from longattn.ops._backends.interface import Adjacency
 
 
 class Transposed(NamedTuple):

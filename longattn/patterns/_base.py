@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from longattn._backends.interface import Traversal
+from longattn.ops._backends.interface import Traversal
 
 _Pattern = TypeVar("_Pattern", bound="Pattern")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Traversal
-from longattn._spec import MAX_LENGTH
+from longattn._spec.limits import MAX_LENGTH
+from longattn.ops._backends.interface import Traversal
 from longattn.patterns import _adjacency, _indices, _pyramid
 from longattn.patterns._base import storable
 from longattn.patterns._indexed import IndexedPattern

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Adjacency
+from longattn.ops._backends.interface import Adjacency
 from longattn.patterns import _adjacency, _indices
 from longattn.patterns._base import Pattern
 

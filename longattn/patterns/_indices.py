@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longattn._spec import MAX_LENGTH
+from longattn._spec.limits import MAX_LENGTH
 
 #: Compressed rows count their entries in 32 bits.
 MAX_ENTRIES = 2**31 - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longattn._backends.interface import Traversal
+from longattn.ops._backends.interface import Traversal
 
 
 class Runs(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from longattn import _checks
-from longattn._backends.interface import Traversal
-from longattn._spec import MAX_LENGTH
+from longattn._spec.limits import MAX_LENGTH
+from longattn.ops._backends.interface import Traversal
 from longattn.patterns import _indices
 from longattn.patterns._base import Pattern, storable
 

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from longattn._spec import ABI, CUDA, MANIFEST_FILE, Library, Manifest
+from longattn._spec.abi import ABI
+from longattn._spec.manifest import MANIFEST_FILE, Library, Manifest
+from longattn._spec.targets import CUDA
 from longattn._version import __version__
 from longattn.runtime import _cuda, _targets
 from longattn.runtime._errors import REINSTALL, LoadError

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longattn._backends.cpu.schedule import Reach, phases
+from longattn.ops._backends.cpu.schedule import Reach, phases
 
 lengths = st.integers(1, 600) | st.integers(1000, 20_000)
 reaches = st.integers(0, 700) | st.just(2**30)

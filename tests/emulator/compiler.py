@@ -5,10 +5,10 @@ import re
 import tempfile
 from pathlib import Path
 
-from longattn.compiler import sources
-from longattn.compiler.cache import Cache, make_key, sha256, write_atomically
-from longattn.compiler.cuda import nvcc
-from longattn.compiler.errors import run_tool
+from longattn.compiler.build import sources
+from longattn.compiler.build.cache import Cache, make_key, sha256, write_atomically
+from longattn.compiler.build.cuda import nvcc
+from longattn.compiler.build.errors import run_tool
 
 HERE = Path(__file__).parent
 COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-strict-aliasing"]
@@ -36,11 +36,11 @@ def translation_unit(kernel):
     """Return a catalogue entry's CUDA source, importing TVM only if it is not in the cache."""
 
     def lower():
-        from longattn.compiler.cuda import target
+        from longattn.compiler.build.cuda import target
 
         return target.source(kernel, sources.load_generator(kernel.generator)).encode()
 
-    modules = [kernel.generator.rpartition(":")[0], "longattn.compiler.cuda.target"]
+    modules = [kernel.generator.rpartition(":")[0], "longattn.compiler.build.cuda.target"]
     key = make_key(cuda_source=repr(kernel), code=sources.fingerprint(modules))
     return Cache.default().get_or_make(key, lower).decode()
 

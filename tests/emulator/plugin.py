@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from emulator import compiler, device
-from longattn import _backends, runtime
-from longattn.compiler.cuda import catalogue
+from longattn import runtime
+from longattn.compiler.kernels import cuda_catalogue as catalogue
+from longattn.ops import _backends
 
 
 class Emulation:
@@ -70,7 +71,7 @@ class Emulation:
 
 
 def _cuda_launcher(_device: torch.device, family):
-    return importlib.import_module(f"longattn._backends.cuda.{family}")
+    return importlib.import_module(f"longattn.ops._backends.cuda.{family}")
 
 
 def _runs_everything(config):

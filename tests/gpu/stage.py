@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from longattn import runtime
-from longattn._spec import CUDA
+from longattn._spec.targets import CUDA
 from longattn.runtime import _loader
 
 _TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\bdevice\b", re.MULTILINE)

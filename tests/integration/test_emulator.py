@@ -5,7 +5,8 @@ import torch
 import tvm_ffi
 from emulator import compiler, device, samples
 
-from longattn._spec import DROPOUT_MIX, DROPOUT_STREAM, Kernel
+from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
+from longattn._spec.kernel import Kernel
 
 
 def sample(generator, **options):

@@ -11,7 +11,7 @@ from emulator.plugin import Emulation
 from support import oracle
 
 from longattn import Window
-from longattn._spec import Kernel
+from longattn._spec.kernel import Kernel
 
 KERNEL = "tiled_forward_bfloat16_32"
 

@@ -8,9 +8,10 @@ import sys
 import pytest
 from support.project import CHECKOUT
 
-from longattn._spec import CUDA
-from longattn.compiler import backend, pins
-from longattn.compiler.cache import Cache
+from longattn._spec.targets import CUDA
+from longattn.compiler import pins
+from longattn.compiler.build import backend
+from longattn.compiler.build.cache import Cache
 from longattn.runtime import _loader
 
 CALL = """

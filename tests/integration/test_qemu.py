@@ -12,7 +12,7 @@ from support import qemu, workloads
 from support.children import run_python
 from support.sweep import each_workload
 
-from longattn._spec import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS
 from longattn.runtime import _loader
 
 TARGETS = {target.name: target for target in CPU_TARGETS}

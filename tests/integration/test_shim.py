@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from longattn.compiler import zig
-from longattn.compiler.cache import Cache
-from longattn.compiler.cpu.link import SHIM
+from longattn.compiler.build import zig
+from longattn.compiler.build.cache import Cache
+from longattn.compiler.build.cpu.link import SHIM
 from longattn.runtime import _loader
 from longattn.runtime._ffi import import_ffi
 

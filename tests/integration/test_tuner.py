@@ -15,8 +15,8 @@ from support import children
 from support.project import BASELINE, CHECKOUT
 
 from longattn import __main__
-from longattn._tuner.children import Bench
-from longattn.compiler.cache import Cache
+from longattn._cli.tuner.children import Bench
+from longattn.compiler.build.cache import Cache
 
 EXAMPLE = CHECKOUT / "examples" / "pattern_conv.py"
 TUNE = ("-m", "longattn", "tune", f"--target={BASELINE}", "--seconds=0.05", "--threads=1")

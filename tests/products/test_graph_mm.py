@@ -7,9 +7,8 @@ import pytest
 import torch
 from support.products import DTYPES, LAYOUTS, assert_close, assert_matches, dense_product, random
 
-from longattn import _memo
 from longattn.compat.pyraformer import get_k_q, get_mask, get_q_k, graph_mm
-from longattn.ops import slots
+from longattn.ops import _memo, slots
 
 
 def one_way_table(length, slots):

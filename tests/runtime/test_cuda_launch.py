@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from longattn import runtime
-from longattn._backends.cuda import _launch, gather, tiled
-from longattn._backends.interface import Adjacency, Scoring, Segments, Traversal
+from longattn.ops._backends.cuda import _launch, gather, tiled
+from longattn.ops._backends.interface import Adjacency, Scoring, Segments, Traversal
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 
 from longattn import __main__ as command_line
 from longattn import runtime
-from longattn._backends.cuda import _launch
+from longattn.ops._backends.cuda import _launch
 from longattn.runtime import LoadError, _cuda, _loader
 from longattn.runtime._cuda import Gpu
 

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from longattn._spec import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS
 from longattn.runtime import _targets
 from longattn.runtime._targets import Machine, choose
 

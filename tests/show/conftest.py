@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from longattn import _show
+from longattn._cli import show as command
 
 
 @pytest.fixture
@@ -11,8 +11,8 @@ def show(capsys):
 
     def run(*arguments):
         parser = argparse.ArgumentParser()
-        _show.add_arguments(parser)
-        status = _show.run(parser.parse_args([str(argument) for argument in arguments]))
+        command.add_arguments(parser)
+        status = command.run(parser.parse_args([str(argument) for argument in arguments]))
         printed = capsys.readouterr()
         return status, printed.out + printed.err
 

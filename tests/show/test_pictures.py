@@ -8,8 +8,8 @@ import torch
 from support import children
 
 from longattn import BlockSparse, Graph, Window
-from longattn._inputs import Sized
-from longattn._show.coverage import coverage
+from longattn._cli.readers import Sized
+from longattn._cli.show.coverage import coverage
 
 RANDOM = torch.Generator().manual_seed(0)
 

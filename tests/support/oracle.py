@@ -6,7 +6,7 @@ import math
 import torch
 
 import longattn
-from longattn._spec import DROPOUT_MIX, DROPOUT_STREAM
+from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 _WORD = 2**32 - 1

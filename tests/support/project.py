@@ -10,8 +10,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from longattn._spec import CPU_TARGETS
-from longattn.compiler.cache import Cache
+from longattn._spec.targets import CPU_TARGETS
+from longattn.compiler.build.cache import Cache
 
 CHECKOUT = Path(__file__).parents[2]
 #: The target that every machine of this kind runs.
@@ -33,14 +33,14 @@ _FILES = {
     "first.py": _FILL.format(imports="", prelude="pass  # hook", offset=100),
     "second.py": _FILL.format(imports="from .shared import OFFSET", prelude="", offset="OFFSET"),
     "shared.py": "OFFSET = 200\n",
-    "catalogue.py": """
-from longattn._spec import Kernel
+    "cpu_catalogue.py": """
+from longattn._spec.kernel import Kernel
 
 def kernels(target):
     return [
-        Kernel("a", "longattn.compiler.cpu.first:generate"),
-        Kernel("b", "longattn.compiler.cpu.second:generate", tile={"step": 2}),
-        Kernel("c", "longattn.compiler.cpu.second:generate", tile={"step": 3}),
+        Kernel("a", "longattn.compiler.kernels.first:generate"),
+        Kernel("b", "longattn.compiler.kernels.second:generate", tile={"step": 2}),
+        Kernel("c", "longattn.compiler.kernels.second:generate", tile={"step": 3}),
     ]
 """,
 }
@@ -63,7 +63,7 @@ class Project:
         for name in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copyfile(CHECKOUT / name, folder / name)
         for name, text in _FILES.items():
-            (folder / "longattn/compiler/cpu" / name).write_text(text)
+            (folder / "longattn/compiler/kernels" / name).write_text(text)
         # The C start-up files take zig seconds to build, and are no part of what is tested.
         shared = Cache.default().folder / "zig"
         shared.mkdir(parents=True, exist_ok=True)

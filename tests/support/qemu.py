@@ -13,8 +13,8 @@ import torch
 from support.guard import intercepted
 from support.spans import Copy
 
-from longattn.compiler import zig
-from longattn.compiler.cache import Cache
+from longattn.compiler.build import zig
+from longattn.compiler.build.cache import Cache
 
 #: The least processor that each target claims to run on. qemu cannot emulate AVX-512.
 PROCESSORS = {

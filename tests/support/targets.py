@@ -2,7 +2,7 @@
 
 import torch
 
-from longattn._spec import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS
 from longattn.runtime import _targets
 
 

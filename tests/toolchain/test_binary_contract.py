@@ -4,9 +4,9 @@ import platform
 
 import pytest
 
-from longattn.compiler import audit, zig
-from longattn.compiler.cache import Cache
-from longattn.compiler.errors import BuildError
+from longattn.compiler.build import audit, zig
+from longattn.compiler.build.cache import Cache
+from longattn.compiler.build.errors import BuildError
 
 MACHINE = platform.machine()
 PLAIN = "int entry(void) { return 0; }"

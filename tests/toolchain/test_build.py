@@ -11,10 +11,12 @@ import zipfile
 import pytest
 from support.project import BASELINE, Project, Work
 
-from longattn._spec import Manifest, TuningRecord
-from longattn.compiler import pins, wheel
+from longattn._spec.manifest import Manifest
+from longattn._spec.records import TuningRecord
+from longattn.compiler import pins
+from longattn.compiler.build import wheel
 
-FIRST = "compiler/cpu/first.py"
+FIRST = "compiler/kernels/first.py"
 HOOK = "pass  # hook"
 
 
@@ -39,11 +41,11 @@ def test_a_moved_project_rebuilds_nothing(built, project):
     ("file", "old", "new", "work"),
     [
         (FIRST, "100", "101", Work("a", linked=True)),
-        ("compiler/cpu/shared.py", "200", "201", Work("bc", linked=True)),
-        ("compiler/cpu/catalogue.py", '"step": 3', '"step": 4', Work("c", linked=True)),
-        ("compiler/cpu/lower.py", "import tvm\n", "import tvm  # edited\n", Work("abc")),
+        ("compiler/kernels/shared.py", "200", "201", Work("bc", linked=True)),
+        ("compiler/kernels/cpu_catalogue.py", '"step": 3', '"step": 4', Work("c", linked=True)),
+        ("compiler/build/cpu/lower.py", "import tvm\n", "import tvm  # edited\n", Work("abc")),
         ("runtime/shim.c", "ALIGNMENT = 64", "ALIGNMENT = 128", Work(linked=True)),
-        ("compiler/cpu/link.py", '"-O2"', '"-O1"', Work(linked=True)),
+        ("compiler/build/cpu/link.py", '"-O2"', '"-O1"', Work(linked=True)),
         ("runtime/_loader.py", "import os\n", "import os  # edited\n", Work()),
     ],
     ids=["generator", "import", "tile", "lowering", "shim", "flag", "unrelated"],
@@ -73,7 +75,9 @@ def test_a_new_pin_is_enforced_then_rebuilds_what_it_affects(project, package, w
 
 
 def test_a_tuning_record_rebuilds_only_the_kernel_that_it_changes(project):
-    project.edit("compiler/cpu/catalogue.py", '{"step": 3}', '{"step": 3}, space={"step": (3, 5)}')
+    project.edit(
+        "compiler/kernels/cpu_catalogue.py", '{"step": 3}', '{"step": 3}, space={"step": (3, 5)}'
+    )
     record = project.root / "record.json"
     for step, work in ((3, Work()), (5, Work("c", linked=True))):
         record.write_text(TuningRecord(BASELINE, {"c": {"step": step}}).to_json())
@@ -83,7 +87,7 @@ def test_a_tuning_record_rebuilds_only_the_kernel_that_it_changes(project):
 def test_a_cuda_flag_or_architecture_invalidates_all_of_cuda_and_nothing_else(project):
     before = project.keys("--cuda")
     more_code = project.keys("--cuda-arch=sm_89")
-    project.edit("compiler/cuda/nvcc.py", '"-O3"', '"-O2"')
+    project.edit("compiler/build/cuda/nvcc.py", '"-O3"', '"-O2"')
     for after in (more_code, project.keys("--cuda")):
         assert after[BASELINE] == before[BASELINE]
         assert before["cuda"] and not after["cuda"] & before["cuda"]

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from longattn._spec import Kernel
-from longattn.compiler import sources
-from longattn.compiler.cache import Cache
-from longattn.compiler.cuda import audit, catalogue, nvcc, stub, target
-from longattn.compiler.errors import BuildError
+from longattn._spec.kernel import Kernel
+from longattn.compiler.build import sources
+from longattn.compiler.build.cache import Cache
+from longattn.compiler.build.cuda import audit, nvcc, stub, target
+from longattn.compiler.build.errors import BuildError
+from longattn.compiler.kernels import cuda_catalogue as catalogue
 
 SAMPLES = Path(__file__).parents[1] / "emulator" / "samples.py"
 

@@ -5,17 +5,17 @@ import sys
 
 from support.project import BASELINE
 
-from longattn.compiler import build, sources
-from longattn.compiler.cache import Cache
-from longattn.compiler.cuda import target as cuda
-from longattn.compiler.targets import Cpu
-from longattn.compiler.workers import compile_all
+from longattn.compiler.build import driver, sources
+from longattn.compiler.build.cache import Cache
+from longattn.compiler.build.cuda import target as cuda
+from longattn.compiler.build.targets import Cpu
+from longattn.compiler.build.workers import compile_all
 
 TARGET = Cpu.named(BASELINE)
 
 
 def one_from_each_module(target):
-    everything = reversed(build.plan([target]))
+    everything = reversed(driver.plan([target]))
     return list({job.kernel.generator.partition(":")[0]: job for job in everything}.values())
 
 
@@ -46,14 +46,14 @@ def test_nothing_registered_in_tvm_outlives_a_build():
     code = f"""
 import pathlib, tvm, tvm.tirx.script, tvm_ffi
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP
-from longattn.compiler import build, sources
-from longattn.compiler.targets import Cpu
+from longattn.compiler.build import driver, sources
+from longattn.compiler.build.targets import Cpu
 
 def registered():
     return set(tvm_ffi.registry.list_global_func_names()), dict(PIPELINE_MAP)
 
 before = registered()
-job = build.plan([Cpu.named({BASELINE!r})])[0]
+job = driver.plan([Cpu.named({BASELINE!r})])[0]
 job.target.compile(job.kernel, sources.load_generator(job.kernel.generator), pathlib.Path())
 assert registered() == before
 """

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from longattn._spec import CPU_TARGETS, MANIFEST_FILE, Manifest, TuningRecord
-from longattn.compiler import options, records
-from longattn.compiler.cache import Cache
-from longattn.compiler.errors import BuildError
+from longattn._spec.manifest import MANIFEST_FILE, Manifest
+from longattn._spec.records import TuningRecord
+from longattn._spec.targets import CPU_TARGETS
+from longattn.compiler.build import options, records
+from longattn.compiler.build.cache import Cache
+from longattn.compiler.build.errors import BuildError
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pattern_conv.py"
 TARGET = [target.name for target in CPU_TARGETS if target.machine == platform.machine()][-1]

@@ -15,12 +15,13 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from support.project import CHECKOUT
 
-from longattn._spec import CPU_TARGETS, CUDA, Manifest
+from longattn._spec.manifest import Manifest
+from longattn._spec.targets import CPU_TARGETS, CUDA
 from longattn.compiler import pins
-from longattn.compiler.cache import sha256
-from longattn.compiler.cuda import catalogue as cuda_catalogue
-from longattn.compiler.targets import Cpu
-from longattn.compiler.wheel import DIST_INFO, KERNELS
+from longattn.compiler.build.cache import sha256
+from longattn.compiler.build.targets import Cpu
+from longattn.compiler.build.wheel import DIST_INFO, KERNELS
+from longattn.compiler.kernels import cuda_catalogue
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from longattn._spec import MAX_LENGTH
+from longattn._spec.limits import MAX_LENGTH
 from longattn.compat._operands import INDEX_DTYPES, check_layout, operands, padded_product
 from longattn.ops._dispatch import can_bypass
 from longattn.ops.slots import check_dilations, dilations, empty_band_slots

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from longattn._spec import CpuTarget
-from longattn.compiler.cpu.halves import Halves
+from longattn._spec.targets import CpuTarget
 from longattn.compiler.cpu.program import Array, Expr, index, let, local, loop, steps, when
+from longattn.compiler.isa.halves import Halves
 
 _HALVES = ("float16", "bfloat16")
 Where = Expr | tuple[Expr, ...]

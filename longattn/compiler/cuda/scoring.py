@@ -2,7 +2,7 @@
 
 import math
 
-from longattn._spec import DROPOUT_MIX, DROPOUT_STREAM
+from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 

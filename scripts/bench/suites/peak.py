@@ -11,7 +11,7 @@ import peers
 import torch
 from harness import Call, Figure, amount, time_calls
 
-from longattn._spec import CPU_TARGETS, CpuTarget
+from longattn._spec.targets import CPU_TARGETS, CpuTarget
 from longattn.runtime import _loader
 
 SOURCE = Path(__file__).parents[1] / "fma_loop.c"

@@ -1,0 +1,1 @@
+"""What the build side and the run side agree on. Standard library only."""

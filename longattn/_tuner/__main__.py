@@ -1,9 +1,0 @@
-"""The entry point of the tuner's measuring children."""
-
-import json
-import sys
-
-from longattn._tuner import measure
-
-if __name__ == "__main__":
-    measure.main(measure.Order(**json.loads(sys.argv[1])))

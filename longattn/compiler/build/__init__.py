@@ -1,0 +1,1 @@
+"""The build machinery: driver, cache, lowering, linking, audits and packaging."""

@@ -1,0 +1,116 @@
+"""Compiles kernels in worker processes, so that TVM never enters the process that asks."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+from longattn._spec.kernel import Kernel
+from longattn.compiler.build import sources
+from longattn.compiler.build.cache import Cache, make_key
+from longattn.compiler.build.errors import BuildError
+from longattn.compiler.build.targets import Target
+
+# Both longattn and tvm_ffi import torch if they can. Hiding it saves each worker seconds and
+# makes every machine alike. This is text because loading a function of ours would import longattn.
+_STARTUP = f"""
+import sys
+sys.modules.setdefault("torch", None)
+import {__name__}
+{__name__}._prepare_worker()
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One kernel for one target."""
+
+    target: Target
+    kernel: Kernel
+
+    def __str__(self) -> str:
+        return f"{self.target.name} {self.kernel.name}"
+
+    def key(self) -> str:
+        module, _, function = self.kernel.generator.rpartition(":")
+        return make_key(
+            name=self.kernel.name,
+            generator=(function, sources.fingerprint([module])),
+            parameters={**self.kernel.options, **self.kernel.tile},
+            target=self.target.compile_inputs(),
+        )
+
+
+def compile_all(
+    jobs: Sequence[Job], cache: Cache, processes: int
+) -> Iterator[tuple[int, bytes, float]]:
+    """Yield each job's index, object code and seconds, as it finishes."""
+    if not jobs:
+        return
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(processes, len(jobs)), context, exec, (_STARTUP,)) as pool:
+        pending = {pool.submit(_compile, job, job.key(), cache): i for i, job in enumerate(jobs)}
+        try:
+            for future in as_completed(list(pending)):
+                yield pending[future], *future.result()
+                del pending[future]
+        except BrokenProcessPool as error:
+            suspects = " or ".join(str(jobs[i]) for i in list(pending.values())[:processes])
+            raise BuildError(
+                f"The compiler crashed or was killed while it built {suspects}. "
+                "If memory ran out, pass --jobs 1; otherwise check that kernel's generator."
+            ) from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _prepare_worker() -> None:
+    signal.signal(signal.SIGINT, lambda *_: os._exit(1))  # The parent reports an interrupt.
+    # With a driver or the stub in reach, TVM would also run NVRTC and discard the result.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _compile(job: Job, key: str, cache: Cache) -> tuple[bytes, float]:
+    def make() -> bytes:
+        try:
+            generator = sources.load_generator(job.kernel.generator)
+            code = job.target.compile(job.kernel, generator, cache.folder)
+        except OSError:
+            raise
+        except Exception as error:
+            raise BuildError(
+                f"Cannot compile {job}: {_describe(error)}\nTo retry it alone: python -m "
+                f"longattn.compiler kernels --target {job.target.name} --only {job.kernel.name}"
+            ) from None
+        if job.key() != key:
+            raise BuildError(f"The source of {job} changed while it was compiled. Build again.")
+        return code
+
+    start = time.monotonic()
+    return cache.get_or_make(key, make), time.monotonic() - start
+
+
+def _describe(error: Exception) -> str:
+    """Return the error, and the last few places in our code or the user's that led to it."""
+    if isinstance(error, BuildError):
+        return str(error)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)[1:]
+        if frame.filename.endswith(".py") and "site-packages/tvm" not in frame.filename
+    ]
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames[-4:]))}".strip()

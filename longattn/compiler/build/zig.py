@@ -1,0 +1,35 @@
+"""The host's compiler and linker: zig's clang and lld, aimed at an old glibc."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from longattn.compiler.build.errors import BuildError, run_tool
+
+#: The oldest glibc that a library must load on. The wheel's platform tag states it.
+GLIBC = (2, 28)
+
+
+def executable() -> Path:
+    spec = importlib.util.find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise BuildError("The ziglang package is missing. Build with `scripts/dev build`.")
+    return Path(spec.origin).with_name("zig")
+
+
+def triple(machine: str) -> str:
+    return f"{machine}-linux-gnu.{GLIBC[0]}.{GLIBC[1]}"
+
+
+def environment(cache_folder: Path) -> dict[str, str]:
+    """Keep zig out of the user's home, and the user's include and library paths out of zig."""
+    kept = {name: os.environ[name] for name in ("PATH", "TMPDIR") if name in os.environ}
+    folder = str(cache_folder / "zig")
+    return {**kept, "ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+
+
+def cc(arguments: Sequence[str], machine: str, cwd: Path, cache_folder: Path) -> None:
+    """Run `zig cc` for Linux on `machine`, which need not be this one."""
+    command = [str(executable()), "cc", "-target", triple(machine), *arguments]
+    run_tool(command, cwd, environment(cache_folder))

@@ -1,0 +1,1 @@
+"""What differs between instruction sets: threads, vectors and tensor cores."""

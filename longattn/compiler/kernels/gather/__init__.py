@@ -1,0 +1,1 @@
+"""Attention of one query at a time, over a list of keys."""

@@ -1,0 +1,204 @@
+"""The traversal and the arithmetic of gather attention: one token against a list of others.
+
+Rows are read in place, with vectors along the head, so their last stride must be 1.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tvm.tirx.script import builder as T
+
+from longattn.compiler.cpu.program import (
+    Array,
+    Expr,
+    Variable,
+    Workspace,
+    branch,
+    index,
+    let,
+    local,
+    loop,
+    steps,
+    when,
+)
+from longattn.compiler.kernels.attention import Attention, append
+
+_CHUNK = 128  # Neighbours at a time.
+_AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The entries `[begin, end)` of a list, or with no list, the steps along a band."""
+
+    problem: Attention
+    indices: Array
+    begin: Expr
+    end: Expr
+    filters: Expr  # If false, every `keep` is 1.
+    keep: Callable[[Expr], Expr]  # Of a position: 1 or 0.
+    centre: Expr = 0
+    spacing: Expr = 0
+
+    def position(self, entry: Expr) -> Expr:
+        """Return the token at one entry."""
+        in_band = self.centre + entry * self.spacing
+        return T.if_then_else(self.problem.listed, index(self.indices[entry]), in_band)
+
+
+class Neighbours:
+    """The positions of some of a token's neighbours."""
+
+    def __init__(
+        self, problem: Attention, space: Workspace, rows: int, vectors: int, heads: int = 1
+    ) -> None:
+        """Score `rows` neighbours, and sum `vectors` of a row, at a time, for up to `heads`."""
+        self.problem, self.v, self._space = problem, problem.v, space
+        self._rows, self._vectors = rows, vectors
+        self._capacity = _CHUNK + max(rows, self.v.lanes)
+        self.positions = self.array("int32")
+        self._partial = [space.array((self._capacity, self.v.lanes)) for _ in range(heads)]
+
+    def array(self, dtype: str = "float32") -> Array:
+        """Reserve one number per neighbour."""
+        return self._space.array((self._capacity,), dtype)
+
+    @contextmanager
+    def each(self, walk: Walk) -> Iterator[None]:
+        """Loop over chunks of the neighbours that a walk keeps."""
+        v, self._walk = self.v, walk
+        with loop(steps(T.max(walk.end - walk.begin, 0), _CHUNK)) as step:
+            count, start = Variable(0), let(walk.begin + step * _CHUNK)
+            stop = let(T.min(start + _CHUNK, walk.end))
+
+            def filtered() -> None:
+                with loop(start, stop) as entry:
+                    found = let(walk.position(entry))
+                    append(self.positions, count, found, walk.keep(found))
+
+            def listed() -> None:
+                v.along(
+                    let(stop - start),
+                    lambda t, n: v.store(self.positions, t, v.load(walk.indices, start + t, n)),
+                )
+
+            def spaced() -> None:
+                first, gap = (v.splat(x, "int32") for x in (walk.position(start), walk.spacing))
+                with loop(steps(stop - start, v.lanes)) as t:
+                    v.store(self.positions, t * v.lanes, first + v.ramp(t * v.lanes) * gap)
+
+            def whole() -> None:
+                count.set(stop - start)
+                branch(self.problem.listed, listed, spaced)
+
+            branch(walk.filters, filtered, whole)
+            self.count, self._start = let(count.get()), start
+            with when(self.count > 0):
+                # Groups run past the last neighbour, where they read the first one again.
+                spare = let(self.v.splat(self.positions[0], "int32"))
+                for offset in range(0, self._rows, self.v.lanes):
+                    self.v.store(self.positions, self.count + offset, spare)
+                yield
+
+    @contextmanager
+    def vectors(self) -> Iterator[Expr]:
+        """Loop over the first neighbour of each vector."""
+        with loop(steps(self.count, self.v.lanes)) as step:
+            yield let(step * self.v.lanes)
+
+    def score(self, scores: list[Array], own: list[Array], others: Array) -> None:
+        """Compute each head's scaled and capped scores. Spare lanes get -inf."""
+        v, problem = self.v, self.problem
+        self.dots(scores, own, others)
+        for row in scores:
+            with self.vectors() as t:
+                score = Variable(v.load(row, t) * v.splat(problem.scale), v.dtype)
+                with when(problem.capped):
+                    score.set(problem.cap(score.get()))
+                live = v.ramp(t) < v.splat(self.count, "int32")
+                v.store(row, t, T.Select(live, score.get(), v.splat(-math.inf)))
+
+    def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
+        """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
+        v, height = self.v, self._rows
+        cells = list(itertools.product(range(len(own)), range(height)))
+        with loop(steps(self.count, height)) as group:
+            rows = [others.at(self.positions[group * height + r]) for r in range(height)]
+            self.prefetch(others, group * height, T.min((group + 1) * height, self.count))
+            sums = local((len(own), height), v.dtype)
+            for cell in cells:
+                sums[cell] = v.splat(0)
+
+            def add(column: Expr, count: Expr | None) -> None:
+                mine = [let(v.load(row, column)) for row in own]
+                theirs = [let(v.load(row, column, count)) for row in rows]
+                for h, r in cells:
+                    sums[h, r] = v.fma(mine[h], theirs[r], sums[h, r])
+
+            v.along(others.shape[1], add)
+            for h, r in cells:
+                v.store(self._partial[h], (group * height + r, 0), sums[h, r])
+        for result, partial in zip(results, self._partial, strict=True):
+            with self.vectors() as t:
+                v.store(result, t, v.sums([v.load(partial, (t + n, 0)) for n in range(v.lanes)]))
+
+    def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
+        """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
+        indices, ahead = self._walk.indices, self._start + _AHEAD
+        with (
+            when(self.problem.listed),
+            loop(ahead + first, T.min(ahead + last, indices.shape[0])) as entry,
+        ):
+            others.prefetch(indices[entry], level=1)
+
+    def scatter(self, others: Array, weights: Array, own: Array) -> None:
+        """Add a scratch row, weighted, to each neighbour's row of `others`."""
+        v = self.v
+
+        def strip(column: Expr, vectors: int, count: Expr | None) -> None:
+            columns = [column + c * v.lanes for c in range(vectors)]
+            mine = [let(v.load(own, at)) for at in columns]
+            with loop(self.count) as t:
+                row, weight = others.at(self.positions[t]), let(v.splat(weights[t]))
+                for at, vector in zip(columns, mine, strict=True):
+                    v.store(row, at, v.fma(weight, vector, v.load(row, at, count)), count)
+
+        self._strips(others.shape[1], strip)
+
+    def combine(
+        self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
+    ) -> None:
+        """Add the weighted neighbours' rows of `others` to each head's sums.
+
+        With `decays`, the chunk is summed on its own and then added to the decayed sums, which
+        keeps small terms after a dominant one. Without, terms are added as `scatter` adds them.
+        """
+        v = self.v
+
+        def strip(column: Expr, vectors: int, count: Expr | None) -> None:
+            columns = [column + c * v.lanes for c in range(vectors)]
+            start = [[v.load(row, at) for at in columns] for row in sums]
+            results = v.product(
+                v.zeros(len(sums), vectors) if decays else start,
+                self.count,
+                lambda h, t: weights[h][t],
+                lambda t, c: v.load(others, (self.positions[t], columns[c]), count),
+            )
+            for h, decay in enumerate(decays):
+                results[h] = [v.fma(x, decay, y) for x, y in zip(start[h], results[h], strict=True)]
+            for row, result in zip(sums, results, strict=True):
+                for at, vector in zip(columns, result, strict=True):
+                    v.store(row, at, vector)
+
+        self._strips(others.shape[1], strip)
+
+    def _strips(self, size: Expr, strip: Callable[[Expr, int, Expr | None], None]) -> None:
+        """Cover a row with `strip(first column, vectors, lanes if not all)`."""
+        v, width = self.v, self._vectors * self.v.lanes
+        wide = let(T.truncdiv(size, width))
+        with loop(wide) as step:
+            strip(let(step * width), self._vectors, None)
+        v.along(let(size - wide * width), lambda at, count: strip(let(wide * width + at), 1, count))

@@ -1,0 +1,1 @@
+"""The gather family's loop nests for CUDA."""

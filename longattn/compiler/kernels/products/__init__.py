@@ -1,0 +1,1 @@
+"""The slot products and the block-sparse product."""

@@ -1,0 +1,322 @@
+"""The product with a block-sparse weight, and the gradient of its blocks.
+
+`longattn.ops.block_product` describes the weight. Every floating-point tensor must be contiguous.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from longattn._spec.targets import CpuTarget
+from longattn.compiler.cpu.program import (
+    Array,
+    Expr,
+    Function,
+    Variable,
+    Workspace,
+    branch,
+    index,
+    let,
+    local,
+    loop,
+    steps,
+    tasks,
+    unravel,
+    when,
+)
+from longattn.compiler.cpu.vector import Vectors
+from longattn.compiler.kernels.products.cpu.panels import Transposer, matrix, pieces, vectors_for
+
+#: The scratch memory for a task's transposed input.
+_PANEL_BYTES = 3 << 20
+#: A transposed input is made once for each task, so tasks are few: this many for each thread.
+_PANEL_TASKS = 2
+#: Rows of the input that meet a block row while it is in the cache.
+_DOT_ROWS = 32
+#: Fewer multiplications than this take less time than waking the threads.
+_SERIAL_WORK = 200_000
+
+
+@dataclass(frozen=True)
+class _Indices:
+    pointers: Array
+    columns: Array
+
+    @classmethod
+    def declare(cls, function: Function) -> "_Indices":
+        """Declare the indices. `require` must follow before anything reads through them."""
+        pointers = function.tensor("pointers", "int64", ("bounds",))
+        return cls(pointers, function.tensor("columns", "int64", ("count",)))
+
+    @property
+    def block_rows(self) -> Expr:
+        return self.pointers.shape[0] - 1
+
+    def require(self, function: Function, inputs: Expr, width: Expr) -> None:
+        """Refuse bad indices before any task starts.
+
+        This is so cheap that it runs on every call, and no edit of the indices can escape it.
+        """
+        pointers, count = self.pointers, self.columns.shape[0]
+        last = let(T.truncdiv(inputs, width) - 1)
+        # The sign bit of each term flags a fault.
+        faults = Variable(
+            T.Select(
+                tirx.all(pointers[0] == 0, pointers[self.block_rows] == count), index(0), index(-1)
+            )
+        )
+        with loop(self.block_rows) as row:
+            end = let(pointers[row + 1])
+            faults.set(faults.get() | end | (end - pointers[row]))
+        with loop(count) as block:
+            column = let(self.columns[block])
+            faults.set(faults.get() | column | (last - column))
+        function.require(faults.get() >= 0, "the weight's indices are out of range")
+
+    def blocks_of(self, row: Expr) -> Any:
+        return loop(self.pointers[row], self.pointers[row + 1])
+
+
+class _Dots:
+    """A register tile of dot products, between rows of two matrices."""
+
+    def __init__(self, v: Vectors, rows: int, columns: int) -> None:
+        self._v, self._shape = v, (rows, columns)
+        self._sums = local((rows * columns,), v.dtype)
+        for n in range(rows * columns):
+            self._sums[n] = v.splat(0)
+
+    def add(self, left: list[Array], right: list[Array], size: Expr) -> None:
+        v, sums = self._v, self._sums
+
+        def step(at: Expr, count: Expr | None) -> None:
+            factors = [let(v.load(row, at, count)) for row in left]
+            for c, row in enumerate(right):
+                other = let(v.load(row, at, count))
+                for r, factor in enumerate(factors):
+                    n = r * len(right) + c
+                    sums[n] = v.fma(factor, other, sums[n])
+
+        v.along(size, step)
+
+    def totals(self) -> Array:
+        """Return the dot products as a matrix of scalars."""
+        v, (rows, columns) = self._v, self._shape
+        sums = [self._sums[n] for n in range(rows * columns)]
+        sums += [v.splat(0)] * (-len(sums) % v.lanes)
+        totals = local((len(sums),), v.scalar)
+        for n in range(0, len(sums), v.lanes):
+            v.store(totals, n, v.sums(sums[n : n + v.lanes]))
+        return matrix(totals, self._shape, (columns, 1))
+
+
+def _rows(array: Array, first: Expr, stop: Expr, count: int) -> list[Array]:
+    """Return `count` rows from `first`. Those from `stop` on repeat the last."""
+    return [array.at(T.min(first + n, stop - 1)) for n in range(count)]
+
+
+@dataclass(frozen=True)
+class _Product:
+    v: Vectors
+    x: Array
+    blocks: Array
+    indices: _Indices
+    bias: Array  # Empty if there is none.
+    out: Array
+
+    def bias_of(self, output: Expr) -> Expr:
+        value = Variable(0, self.v.scalar)
+        with when(self.bias.shape[0] > 0):
+            value.set(self.v.get(self.bias, output))
+        return let(value.get())
+
+    def by_dots(self, rows: int, columns: int) -> None:
+        """For few input rows: vectors run along a block's rows, and nothing is copied."""
+        length, block_rows = self.x.shape[0], self.indices.block_rows
+
+        def run(count: Callable[[Expr], Any]) -> None:
+            with count(steps(length, _DOT_ROWS) * block_rows) as task:
+                group, block_row = unravel(task, block_rows)
+                first = let(group * _DOT_ROWS)
+                stop = let(T.min(first + _DOT_ROWS, length))
+                tiles = let(T.truncdiv(stop - first, rows))
+                with loop(tiles) as tile:
+                    self._dot_rows(let(first + tile * rows), block_row, rows, columns)
+                with loop(first + tiles * rows, stop) as i:
+                    self._dot_rows(i, block_row, 1, 2 * columns)
+
+        work = length * math.prod(self.blocks.shape)
+        branch(work < _SERIAL_WORK, lambda: run(loop), lambda: run(tasks))
+
+    def with_width(self, v: Vectors) -> "_Product":
+        """Return this product for blocks that are known to be one vector of `v` wide."""
+        count, height, _ = self.blocks.shape
+        shape, strides = (count, height, index(v.lanes)), (height * v.lanes, v.lanes, 1)
+        return replace(self, v=v, blocks=replace(self.blocks, shape=shape, strides=strides))
+
+    def _dot_rows(self, i: Expr, block_row: Expr, rows: int, columns: int) -> None:
+        _, height, width = self.blocks.shape
+        with pieces(0, height, columns) as (first, stop):
+            dots = _Dots(self.v, rows, columns)
+            with self.indices.blocks_of(block_row) as block:
+                start = let(self.indices.columns[block] * width)
+                inputs = [self.x.at(i + r).shifted(start) for r in range(rows)]
+                dots.add(inputs, _rows(self.blocks.at(block), first, stop, columns), width)
+            totals = dots.totals()
+            with loop(stop - first) as c:
+                output = let(block_row * height + first + c)
+                bias = self.bias_of(output)
+                for r in range(rows):
+                    self.v.put(self.out, (i + r, output), totals[r, c] + bias)
+
+    def by_panels(self, rows: int, vectors: int, threads: Expr) -> None:
+        """For many input rows: each lane serves one, so that any block shape fills the vectors."""
+        v, lanes = self.v, vectors * self.v.lanes
+        length, block_rows = self.x.shape[0], self.indices.block_rows
+        groups = let(steps(length, lanes))
+        wanted = T.Select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
+        shares = let(T.min(wanted, block_rows))
+        with tasks(groups * shares) as task:
+            workspace = Workspace()
+            panel = workspace.array((self.panel_capacity(vectors), lanes), v.scalar)
+            group, share = unravel(task, shares)
+            first = let(group * lanes)
+            stop = let(T.min(first + lanes, length))
+            Transposer(v, workspace)(panel, self.x, first, stop)
+
+            begin, end = (let(T.truncdiv(n * block_rows, shares)) for n in (share, share + 1))
+            height = self.blocks.shape[1]
+            results = workspace.array((v.lanes + rows, lanes), v.scalar)
+            with pieces(begin * height, end * height, v.lanes) as outputs:
+                self._panel_outputs(results, panel, *outputs, rows)
+                self._store_transposed(results, first, stop, *outputs)
+
+    def panel_capacity(self, vectors: int) -> int:
+        """Return how many input features a panel can hold."""
+        lanes = self.v.lanes
+        row_bytes = vectors * lanes * (8 if self.v.scalar == "float64" else 4)
+        return _PANEL_BYTES // row_bytes // lanes * lanes
+
+    def _panel_outputs(
+        self, results: Array, panel: Array, begin: Expr, end: Expr, rows: int
+    ) -> None:
+        """Compute the output features from `begin` up to `end`, one to a row of `results`."""
+        height = self.blocks.shape[1]
+        with loop(T.truncdiv(begin, height), steps(end, height)) as block_row:
+            top = let(block_row * height)
+            with pieces(T.max(begin - top, 0), T.min(end - top, height), rows) as (first, stop):
+                here = results.shifted(top + first - begin)
+                branch(
+                    stop - first > 1,
+                    lambda: self._panel_tile(here, panel, block_row, first, stop, rows),
+                    lambda: self._panel_tile(here, panel, block_row, first, stop, 1),
+                )
+
+    def _panel_tile(
+        self, results: Array, panel: Array, block_row: Expr, first: Expr, stop: Expr, rows: int
+    ) -> None:
+        v, (_, height, width) = self.v, self.blocks.shape
+        cells = [(r, c) for r in range(rows) for c in range(panel.shape[1] // v.lanes)]
+        sums = local((rows, len(cells) // rows), v.dtype)
+        biases = [
+            self.bias_of(block_row * height + T.min(first + r, stop - 1)) for r in range(rows)
+        ]
+        for r, c in cells:
+            sums[r, c] = v.splat(biases[r])
+        with self.indices.blocks_of(block_row) as block:
+            weights = _rows(self.blocks.at(block), first, stop, rows)
+            inputs = panel.shifted(self.indices.columns[block] * width)
+            totals = v.product(
+                [[sums[r, c] for c in range(sums.shape[1])] for r in range(rows)],
+                width,
+                lambda r, t: v.get(weights[r], t),
+                lambda t, c: v.load(inputs, (t, c * v.lanes)),
+            )
+            for r, c in cells:
+                sums[r, c] = totals[r][c]
+        for r, c in cells:
+            v.store(results, (r, c * v.lanes), sums[r, c])
+
+    def _store_transposed(
+        self, results: Array, first: Expr, stop: Expr, begin: Expr, end: Expr
+    ) -> None:
+        v = self.v
+        with pieces(first, stop, v.lanes) as (low, high):
+            square = local((v.lanes, v.lanes), v.scalar)
+            v.transpose_matrix(square, results.shifted(0, low - first), v.lanes, v.lanes)
+            with loop(low, high) as i:
+                row = matrix(self.out, (end - begin,), (1,), i * self.out.strides[0] + begin)
+                v.write_row(row, lambda at: v.load(square, (i - low, at)))
+
+
+def _unit_stride(array: Array) -> Array:
+    return Array(array.flat, array.dtype, array.shape, (*array.strides[:-1], 1))
+
+
+def product(
+    name: str,
+    target: CpuTarget,
+    dtype: str,
+    dot_rows: int,
+    dot_columns: int,
+    panel_rows: int,
+    panel_vectors: int,
+) -> Any:
+    """Compute `x @ weight.T + bias`. The sizes alone choose the method, never the threads."""
+    v = vectors_for(target, dtype)
+    with Function(name) as function:
+        x = _unit_stride(function.tensor("x", dtype, ("length", "inputs")))
+        blocks = _unit_stride(function.tensor("blocks", dtype, ("count", "height", "width")))
+        indices = _Indices.declare(function)
+        bias = function.tensor("bias", dtype, ("biases",))
+        out = _unit_stride(function.tensor("out", dtype, ("length", "outputs")))
+        threads = function.scalar("threads")
+        (length, inputs), width = x.shape, blocks.shape[2]
+        indices.require(function, inputs, width)
+
+        work = _Product(v, x, blocks, indices, bias, out)
+        # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
+        panel_lanes = panel_vectors * v.lanes
+        fuller = length * v.lanes > T.min(width, v.lanes) * panel_lanes * 3 // 4
+
+        def by_dots() -> None:
+            # Narrow blocks are common, and much quicker with no loop and no mask.
+            narrow = vectors_for(replace(target, vector_bytes=min(target.vector_bytes, 32)), dtype)
+            branch(
+                width == narrow.lanes,
+                lambda: work.with_width(narrow).by_dots(dot_rows, dot_columns),
+                lambda: work.by_dots(dot_rows, dot_columns),
+            )
+
+        branch(
+            tirx.all(fuller, inputs <= work.panel_capacity(panel_vectors)),
+            lambda: work.by_panels(panel_rows, panel_vectors, threads),
+            by_dots,
+        )
+    return function.result
+
+
+def outer_product(name: str, target: CpuTarget, dtype: str, rows: int, columns: int) -> Any:
+    """Compute the stored blocks of `y @ x.T`, for `y` (out, length) and `x` (in, length)."""
+    v = vectors_for(target, dtype)
+    with Function(name) as function:
+        y = _unit_stride(function.tensor("y", dtype, ("outputs", "length")))
+        x = _unit_stride(function.tensor("x", dtype, ("inputs", "length")))
+        indices = _Indices.declare(function)
+        out = _unit_stride(function.tensor("out", dtype, ("count", "height", "width")))
+        _, height, width = out.shape
+        indices.require(function, x.shape[0], width)
+
+        with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
+            left, right = y.shifted(block_row * height), x.shifted(indices.columns[block] * width)
+            with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
+                dots = _Dots(v, rows, columns)
+                dots.add(_rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])
+                totals = dots.totals()
+                with loop(*down) as r, loop(*across) as c:
+                    v.put(out, (block, r, c), totals[r - down[0], c - across[0]])
+    return function.result

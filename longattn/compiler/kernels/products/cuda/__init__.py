@@ -1,0 +1,1 @@
+"""The products' loop nests for CUDA."""

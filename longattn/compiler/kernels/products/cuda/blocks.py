@@ -1,0 +1,138 @@
+"""The product with a block-sparse weight, and the gradient of its blocks.
+
+`longattn.ops.block_product` describes the weight. An index that is out of range is never
+followed: it makes NaN of the results that depend on it.
+"""
+
+import math
+from typing import Any
+
+from longattn.compiler.cuda import primitives as cu
+from longattn.compiler.cuda.primitives import Expr
+from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
+
+
+class _Indices:
+    """Declares `pointers` and `columns`, and guards what is read from them."""
+
+    def __init__(self, count: Expr) -> None:
+        (bounds,) = cu.sizes("bounds")
+        self._pointers = cu.tensor("pointers", (bounds,), "int64")
+        self._columns = cu.tensor("columns", (count,), "int64")
+        self._count, self.block_rows = count, bounds - 1
+
+    def blocks_of(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        """Return a block row's range of blocks, and whether that is sound."""
+        begin, end = cu.let(self._pointers[row]), cu.let(self._pointers[row + 1])
+        ordered = cu.all_of(begin >= 0, begin <= end, end <= self._count)
+        whole = cu.all_of(self._pointers[0] == 0, self._pointers[self.block_rows] == self._count)
+        return begin, end, cu.let(cu.all_of(ordered, whole))
+
+    def row_of(self, block: Expr) -> Expr:
+        """Find a block's row by bisection."""
+        low, high = cu.Variable(0, "int64"), cu.Variable(self.block_rows)
+        with cu.repeat_while(high.value - low.value > 1):
+            middle = cu.let(cu.div(low.value + high.value, 2))
+            before = cu.let(self._pointers[middle] <= block)
+            low.value = cu.select(before, middle, low.value)
+            high.value = cu.select(before, high.value, middle)
+        return cu.let(low.value)
+
+    def column_of(self, block: Expr, block_columns: Expr) -> tuple[Expr, Expr]:
+        """Return a block's column, or 0 if that is not sound, and whether it is."""
+        column = cu.let(self._columns[block])
+        sound = cu.let(cu.all_of(column >= 0, column < block_columns))
+        return cu.select(sound, column, 0), sound
+
+
+def product(name: str, dtype: str, rows: int, columns: int) -> Any:
+    """Compute `rows` inputs by `columns` outputs of one block row.
+
+    The row's blocks count as one long row of terms, so that narrow blocks waste nothing.
+    """
+    with cu.Definition(name) as kernel:
+        length, inputs, outputs, biases = cu.sizes("length inputs outputs biases")
+        count, height, width = cu.sizes("count height width")
+        x = cu.tensor("x", (length, inputs), dtype)
+        blocks = cu.tensor("blocks", (count, height, width), dtype)
+        indices = _Indices(count)
+        bias = cu.tensor("bias", (biases,), dtype)
+        out = cu.tensor("out", (length, outputs), dtype)
+        grid = indices.block_rows, cu.ceil_div(height, columns)
+        tiles = cu.ceil_div(length, rows) * grid[0] * grid[1]
+        index, thread = kernel.launch(tiles, threads_for(rows, columns))
+        group, block_row, piece = unravel(index, *grid)
+        first, top = cu.let(group * rows), cu.let(piece * columns)
+        block_columns = cu.let(cu.div(inputs, width))
+        begin, end, sound = indices.blocks_of(block_row)
+        tile = ProductTile(thread, rows, columns, dtype)
+
+        with cu.when(sound), cu.loop(begin * width, end * width, DEPTH, unroll=1) as start:
+            # A block is whole warps, so each thread stages the same term of every line.
+            block, at = unravel(start + cu.mod(thread, DEPTH), width)
+
+            def read_input(r: Expr) -> Expr:
+                column, known = indices.column_of(block, block_columns)
+                return cu.select(known, x[first + r, column * width + at], math.nan)
+
+            tile.stage_left(
+                lambda r, _: (cu.all_of(first + r < length, block < end), lambda: read_input(r))
+            )
+            tile.stage_right(
+                lambda c, _: (
+                    cu.all_of(top + c < height, block < end),
+                    lambda: blocks[block, top + c, at],
+                )
+            )
+            tile.accumulate()
+
+        with (
+            tile.drain() as (r, c, total),
+            cu.when(cu.all_of(first + r < length, top + c < height)),
+        ):
+            output = cu.let(block_row * height + top + c)
+            result = cu.Variable(cu.select(sound, total, math.nan))
+            with cu.when(biases > 0):
+                result.value += bias[output]
+            out[first + r, output] = result.value
+    return kernel.function
+
+
+def outer_product(name: str, dtype: str, rows: int, columns: int) -> Any:
+    """Compute `rows` by `columns` of one stored block of `y.T @ x`."""
+    with cu.Definition(name) as kernel:
+        length, inputs, outputs = cu.sizes("length inputs outputs")
+        count, height, width = cu.sizes("count height width")
+        y = cu.tensor("y", (length, outputs), dtype)
+        x = cu.tensor("x", (length, inputs), dtype)
+        indices = _Indices(count)
+        out = cu.tensor("out", (count, height, width), dtype)
+        grid = cu.ceil_div(height, rows), cu.ceil_div(width, columns)
+        index, thread = kernel.launch(count * grid[0] * grid[1], threads_for(rows, columns))
+        block, down, across = unravel(index, *grid)
+        top, side = cu.let(down * rows), cu.let(across * columns)
+        block_row = indices.row_of(block)
+        *_, sound = indices.blocks_of(block_row)
+        column, known = indices.column_of(block, cu.div(inputs, width))
+        tile = ProductTile(thread, rows, columns, dtype)
+
+        with cu.loop(cu.const(0, "int64"), length, DEPTH, unroll=1) as start:
+            tile.stage_left(
+                lambda r, t: (
+                    cu.all_of(start + t < length, top + r < height),
+                    lambda: y[start + t, block_row * height + top + r],
+                ),
+                terms_adjacent=False,
+            )
+            tile.stage_right(
+                lambda c, t: (
+                    cu.all_of(start + t < length, side + c < width),
+                    lambda: x[start + t, column * width + side + c],
+                ),
+                terms_adjacent=False,
+            )
+            tile.accumulate()
+
+        with tile.drain() as (r, c, total), cu.when(cu.all_of(top + r < height, side + c < width)):
+            out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)
+    return kernel.function

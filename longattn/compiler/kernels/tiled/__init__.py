@@ -1,0 +1,1 @@
+"""Attention over tiles of neighbouring queries and keys."""

@@ -1,0 +1,1 @@
+"""The tiled family's loop nests for the CPU."""
