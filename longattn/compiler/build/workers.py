@@ -19,9 +19,14 @@ from longattn.compiler.build.targets import Target
 
 # Both longattn and tvm_ffi import torch if they can. Hiding it saves each worker seconds and
 # makes every machine alike. This is text because loading a function of ours would import longattn.
+# A worker inherits the path but no import hook, such as the one by which pip serves a build back
+# end, so it is told where this copy of the package is.
 _STARTUP = f"""
 import sys
 sys.modules.setdefault("torch", None)
+sys.path.insert(0, {str(sources.PACKAGE.parent)!r})
+import longattn
+del sys.path[0]
 import {__name__}
 {__name__}._prepare_worker()
 """
@@ -55,6 +60,8 @@ def compile_all(
         return
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(processes, len(jobs)), context, exec, (_STARTUP,)) as pool:
+        if pool.submit(int).exception():
+            raise BuildError("A compiler process could not start. The reason is above.")
         pending = {pool.submit(_compile, job, job.key(), cache): i for i, job in enumerate(jobs)}
         try:
             for future in as_completed(list(pending)):
