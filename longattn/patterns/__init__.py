@@ -1,7 +1,8 @@
 """Descriptions of which keys each query sees."""
 
+from longattn.patterns._base import Pattern
 from longattn.patterns._block_sparse import BlockSparse
 from longattn.patterns._graph import Graph
 from longattn.patterns._window import Window
 
-__all__ = ["BlockSparse", "Graph", "Window"]
+__all__ = ["BlockSparse", "Graph", "Pattern", "Window"]

@@ -160,9 +160,7 @@ class BlockSparse(IndexedPattern):
         shape = tuple(_indices.whole("shape", size) for size in state["shape"])
         if len(shape) not in (2, 3):
             raise ValueError(f"A stored layout has 2 or 3 axes, got {shape}. Build it again.")
-        pointers, columns = _indices.check_compressed(
-            state["pointers"], state["indices"], shape[-1]
-        )
+        pointers, columns = _indices.compressed_rows(state["pointers"], state["indices"], shape[-1])
         if len(pointers) != torch.Size(shape[:-1]).numel() + 1:
             raise ValueError(
                 f"A stored layout of shape {shape} needs one pointer per row and one more, got "

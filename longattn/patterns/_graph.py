@@ -158,7 +158,7 @@ class Graph(IndexedPattern):
         return {"keys": self._keys}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        pointers, keys = _indices.check_compressed(state["pointers"], state["indices"], MAX_LENGTH)
+        pointers, keys = _indices.compressed_rows(state["pointers"], state["indices"], MAX_LENGTH)
         rows = _adjacency.expand(pointers)
         last = _indices.largest("indices", keys)
         if len(keys):

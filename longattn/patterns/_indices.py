@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
+from longattn.ops import _compressed
 
 #: Compressed rows count their entries in 32 bits.
 MAX_ENTRIES = 2**31 - 1
@@ -130,25 +131,18 @@ def visible(name: str, mask: Tensor) -> Tensor:
     return (mask != 0 if mask.dtype != torch.bool else mask).nonzero().T
 
 
-def check_compressed(pointers: Any, indices: Any, column_count: int) -> tuple[Tensor, Tensor]:
-    """Return compressed rows as int64, if every row lies inside `indices` and the columns."""
-    pointers, indices = integers("pointers", pointers), integers("indices", indices)
+def compressed_rows(
+    pointers: Any, indices: Any, column_count: int, names: tuple[str, str] = ("pointers", "indices")
+) -> tuple[Tensor, Tensor]:
+    """Return compressed rows as checked int64 tensors."""
+    pointers, indices = integers(names[0], pointers), integers(names[1], indices)
     if pointers.dim() != 1 or indices.dim() != 1 or len(pointers) == 0:
         raise ValueError(
-            "pointers must have shape (rows + 1,) and indices (entries,), got "
+            f"{names[0]} must have shape (rows + 1,) and {names[1]} (entries,), got "
             f"{tuple(pointers.shape)} and {tuple(indices.shape)}."
         )
-    remedy = "Row r lists indices[pointers[r]:pointers[r + 1]]."
-    decreasing = pointers < torch.cat([pointers[:1], pointers[:-1]])
-    refuse_any("pointers", pointers, decreasing, "not decrease", remedy)
-    first, last = int(pointers[0]), int(pointers[-1])
-    if (first, last) != (0, len(indices)):
-        raise ValueError(
-            f"pointers must run from 0 to the number of indices, {len(indices)}, got {first} to "
-            f"{last}. {remedy}"
-        )
-    refuse_any("indices", indices, indices < 0, "not be negative", remedy)
-    check_below(largest("indices", indices), column_count, "columns")
+    remedy = "Row r lists {1}[{0}[r]:{0}[r + 1]].".format(*names)
+    _compressed.check(pointers, indices, column_count, names, remedy)
     return pointers, indices
 
 

@@ -5,11 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longattn.ops import _compressed
 from longattn.patterns import _adjacency, _indices
 
 
 def rows_of(pointers, indices):
-    return [part.tolist() for part in indices.split(pointers.diff().tolist())]
+    return [part.tolist() for part in indices[: pointers[-1]].split(pointers.diff().tolist())]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -26,15 +27,42 @@ def test_a_stack_is_sorted_deduplicated_and_transposed_layer_by_layer(triples):
     ]
 
 
-def test_grouping_keeps_repeats_in_order_and_drops_negative_labels():
-    pointers, order = _adjacency.group(torch.tensor([2, -1, 0, 2, -2, 2, 0]), 4)
-    assert rows_of(pointers, order) == [[2, 6], [], [0, 3, 5], []]
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_grouping_keeps_repeats_in_order_and_sets_stray_labels_aside(dtype):
+    ends = torch.iinfo(dtype)
+    labels = torch.tensor([2, -1, 0, 2, ends.min, 2, 0, 4, ends.max], dtype=dtype)
+    pointers, order = _compressed.group(labels, 4)
+    assert pointers.tolist() == [0, 2, 2, 5, 5]
+    assert order.tolist() == [2, 6, 0, 3, 5, 1, 4, 7, 8]
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 3, 5, 3), (1, 1, 4, 1), (0, 3), (4, 0), (0, 2, 2)])
+def test_a_stack_of_tables_is_transposed_table_by_table(shape):
+    table = torch.randint(-2, 6, shape, generator=torch.Generator().manual_seed(0))
+    transposed = _compressed.transpose_table(table, 4)
+    entries = [
+        (each == column).nonzero().tolist()
+        for each in table[None].flatten(end_dim=-3)
+        for column in range(4)
+    ]
+    found = torch.stack([transposed.indices, transposed.order % shape[-1]], dim=1)
+    assert rows_of(transposed.pointers, found) == entries
+
+
+def test_transposing_reads_no_value_on_the_host():
+    table = torch.empty(2, 5, 3, dtype=torch.int32, device="meta")
+    assert [len(part) for part in _compressed.transpose_table(table, 4)] == [9, 30, 30]
+    assert [len(part) for part in _compressed.transpose(table[0, :, 0], table[0, 0], 6)] == [
+        7,
+        3,
+        3,
+    ]
 
 
 def test_the_transposing_order_permutes_data():
     dense = torch.tensor([[0.0, 1, 2], [0, 0, 0], [3, 4, 0]])
     rows, columns = dense.nonzero().T
-    transposed = _adjacency.transpose(*_adjacency.compress(rows, columns, 3), 3)
+    transposed = _compressed.transpose(*_adjacency.compress(rows, columns, 3), 3)
     assert rows_of(transposed.pointers, transposed.indices) == [[2], [0, 2], [0]]
     assert dense[rows, columns][transposed.order].tolist() == [3, 1, 4, 2]
 
@@ -42,13 +70,13 @@ def test_the_transposing_order_permutes_data():
 @pytest.mark.parametrize(
     ("pointers", "indices", "message"),
     [
-        ([0, 2, 1, 3], [0, 1, 2], r"not decrease, but pointers\[2\] is 1"),
-        ([0, 1, 4], [0, 1, 2], "from 0 to the number of indices, 3, got 0 to 4"),
-        ([1, 3], [0, 1, 2], "got 1 to 3"),
-        ([0, 3], [0, 3, 2], r"columns, 3, but indices\[1\] is 3"),
-        ([0, 3], [0, 1, -1], r"indices\[2\] is -1"),
+        ([0, 2, 1, 3], [0, 1, 2], r"not decrease, got pointers\[2\] = 1 after 2"),
+        ([0, 1, 4], [0, 1, 2], r"length of indices, 3, got pointers\[2\] = 4"),
+        ([1, 3], [0, 1, 2], r"start at 0, got pointers\[0\] = 1"),
+        ([0, 3], [0, 3, 2], r"from 0 to 2, got indices\[1\] = 3"),
+        ([0, 3], [0, 1, -1], r"indices\[2\] = -1"),
     ],
 )
 def test_broken_compressed_rows_are_refused(pointers, indices, message):
     with pytest.raises(ValueError, match=message):
-        _indices.check_compressed(pointers, indices, 3)
+        _indices.compressed_rows(pointers, indices, 3)

@@ -49,7 +49,7 @@ def test_a_pickle_names_no_private_module_and_holds_no_derived_data(make):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state["indices"].__setitem__(1, 12), "is 12"),
+        (lambda state: state["indices"].__setitem__(1, 12), "(is|=) 12"),
         (lambda state: state["pointers"].__setitem__(2, 0), "not decrease"),
         (lambda state: state.update(format=2), "format 1, got format 2"),
         (lambda state: state.pop("indices"), "lacks 'indices'"),

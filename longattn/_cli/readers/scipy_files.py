@@ -44,7 +44,7 @@ def as_mask(entries: dict[str, Any]) -> Tensor:
             pairs = [_indices.integers(name, entries[name]) for name in _NEEDED[form]]
         else:
             order = -1 if form == "csc" else 1
-            pointers, indices = _indices.check_compressed(
+            pointers, indices = _indices.compressed_rows(
                 entries["indptr"], entries["indices"], shape[::order][1]
             )
             pairs = [_adjacency.expand(pointers).long(), indices][::order]

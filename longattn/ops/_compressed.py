@@ -1,0 +1,98 @@
+"""Transposes and checks compressed rows: row `r` lists `indices[pointers[r]:pointers[r + 1]]`.
+
+Transposing works on any device and never waits for it. The shapes of its results follow from the
+shapes of its arguments, so it can be compiled, or captured in a CUDA graph. An entry that names no
+column is set aside: it comes after the last pointer, where nothing reads it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Transposed(NamedTuple):
+    """The entries of some rows, listed by column, with their repeats. All are new int64 tensors."""
+
+    pointers: Tensor  # (columns + 1,) From 0 to the number of entries that name a column.
+    indices: Tensor  # (entries,) The row of each entry, ascending within a column.
+    order: Tensor  # (entries,) Where each entry stood before, to permute data that goes with it.
+
+
+def group(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Sort the positions of a 1-D tensor by label, keeping repeats and their order.
+
+    Returns int64 `pointers` and `order`: label `c`, for `0 <= c < count`, stands at the positions
+    `order[pointers[c]:pointers[c + 1]]`. The positions of all other labels follow.
+    """
+    labels = labels.to(torch.promote_types(labels.dtype, torch.int32))
+    ordered, order = labels.clamp(max=count).masked_fill(labels < 0, count).sort(stable=True)
+    return starts(ordered, count), order
+
+
+def starts(ordered: Tensor, count: int) -> Tensor:
+    """Return where each of the labels 0 to `count` starts in an ascending tensor, as int64."""
+    labels = torch.arange(count + 1, dtype=ordered.dtype, device=ordered.device)
+    return torch.searchsorted(ordered, labels)
+
+
+def transpose(pointers: Tensor, indices: Tensor, column_count: int) -> Transposed:
+    """Transpose compressed rows, which may be unsorted."""
+    by_column, order = group(indices, column_count)
+    rows = torch.searchsorted(pointers.long().contiguous(), order, right=True) - 1
+    return Transposed(by_column, rows, order)
+
+
+def transpose_table(table: Tensor, column_count: int) -> Transposed:
+    """Transpose a table of shape (..., rows, slots), in which each row lists `slots` columns.
+
+    Leading axes make a stack of tables. Column `c` of table `t` is listed by pointer
+    `t * column_count + c`, and its rows count within that table. `order` counts through the whole
+    flattened stack, so an entry's slot is `order % slots`.
+    """
+    *stack, rows, slots = table.shape
+    layers = math.prod(stack)
+    if stack:
+        table = table.long().reshape(layers, rows * slots)
+        first = torch.arange(layers, device=table.device)[:, None] * column_count
+        table = (table + first).masked_fill((table < 0) | (table >= column_count), -1)
+    by_column, order = group(table.flatten(), layers * column_count)
+    return Transposed(by_column, order // slots % rows, order)
+
+
+def check(
+    pointers: Tensor, indices: Tensor, column_count: int, names: tuple[str, str], remedy: str
+) -> None:
+    """Raise ValueError unless every row lies inside `indices`, and names only existing columns.
+
+    Both are 1-D integers, and there is a pointer. `names` is what the user calls the two. Unlike
+    transposing, this reads values on the host.
+    """
+    if fault := _first_fault(pointers, indices, column_count, *names):
+        raise ValueError(f"{fault}. {remedy}") from None
+
+
+def _first_fault(
+    pointers: Tensor, indices: Tensor, column_count: int, pointers_name: str, indices_name: str
+) -> str | None:
+    def pointer(at: int) -> str:
+        return f"{pointers_name}[{at}] = {int(pointers[at])}"
+
+    if pointers[0] != 0:
+        return f"{pointers_name} must start at 0, got {pointer(0)}"
+    if len(drops := (pointers[1:] < pointers[:-1]).nonzero()):
+        at = int(drops[0]) + 1
+        return f"{pointers_name} must not decrease, got {pointer(at)} after {int(pointers[at - 1])}"
+    if pointers[-1] != len(indices):
+        return (
+            f"{pointers_name} must end at the length of {indices_name}, {len(indices)}, got "
+            f"{pointer(len(pointers) - 1)}"
+        )
+    if len(outside := ((indices < 0) | (indices >= column_count)).nonzero()):
+        at = int(outside[0])
+        return (
+            f"{indices_name} must be from 0 to {column_count - 1}, got "
+            f"{indices_name}[{at}] = {int(indices[at])}"
+        )
+    return None
