@@ -2,41 +2,66 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
+
+#: The ways down: the implementation itself, an `autograd.Function` around it, or the operator.
+DIRECT, RECORDED, DISPATCHED = range(3)
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def can_bypass(*tensors: Tensor | None) -> bool:
-    """Tell whether nothing could notice if an operator's implementation were called directly.
-
-    Raises if a tensor carries a forward-mode tangent, which an operator would silently drop.
-    """
-    if torch.compiler.is_compiling():
-        return False
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(tensors)
+def way_down(*tensors: Tensor | None) -> int:
+    """Return the shortest way to a kernel that nothing could tell from a call of its operator."""
     if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
     ):
-        return False
-    recording = torch.is_grad_enabled()
+        return DISPATCHED
+    way = DIRECT
     for tensor in tensors:
-        if tensor is not None and (
+        if tensor is None:
+            continue
+        # The memory of these does not hold their values. Autograd makes most of them: batched
+        # gradients, tensors that outlive a transform, and the lazy zeros that `sgn` passes back.
+        if (
             type(tensor) not in _PLAIN
-            or (recording and tensor.requires_grad)
-            or tensor.is_neg()
+            or not _has_storage(tensor)
             or tensor.is_meta
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
         ):
-            return False
-    return True
+            return DISPATCHED
+        if tensor.requires_grad:
+            way = RECORDED
+    return way if way and is_grad_enabled() else DIRECT
 
 
-def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+def can_bypass(*tensors: Tensor | None) -> bool:
+    """Tell whether nothing could notice if an operator's implementation were called directly."""
+    if not is_compiling():
+        refuse_tangents(tensors)
+    return way_down(*tensors) == DIRECT
+
+
+def refuse_tangents(arguments: tuple[object, ...]) -> None:
+    """Raise if a tensor carries a forward-mode tangent, which a kernel would silently drop."""
+    if forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
+    ):
         raise NotImplementedError(
             "longattn has no forward-mode derivatives, but an input carries a tangent. "
             "Use backward(), or torch.autograd.grad."

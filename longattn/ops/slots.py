@@ -12,16 +12,16 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends
 from longattn.ops._backends.slots import Band, SlotLists, Table
-from longattn.ops._dispatch import can_bypass
 from longattn.ops._memo import derived
+from longattn.ops._operator import Operator, mapped_first
+from longattn.ops._sharding import Split
 
 SCORES, SUM, TRANSPOSED_SUM = "scores", "sum", "transposed_sum"
 
 
 def slot_product(first: Tensor, second: Tensor, product: str, index: Tensor, *rest: Any) -> Tensor:
-    """Run `_compute`, as an operator if autograd or a tracer has to see it."""
-    function = _compute if can_bypass(first, second, index) else _operator
-    return function(first, second, product, index, *rest)
+    """Run `_compute`, so that autograd and tracers see it."""
+    return _operator.way(first, second, index)(first, second, product, index, *rest)
 
 
 def _compute(
@@ -56,21 +56,10 @@ def _compute(
     return out
 
 
-_operator = torch.library.custom_op("longattn::slot_product", _compute, mutates_args=())
-
-
-@_operator.register_fake
 def _fake(
-    first: Tensor,
-    second: Tensor,
-    product: str,
-    index: Tensor,
-    left: int,
-    slots: int,
-    keys: int,
-    fill: float,
+    first: Tensor, second: Tensor, product: str, index: Tensor, left: int, *sizes: Any
 ) -> Tensor:
-    return first.new_empty(_result_shape(first, second, product, slots, keys))
+    return first.new_empty(_result_shape(first, second, product, *sizes[:2]))
 
 
 def _result_shape(
@@ -93,21 +82,54 @@ def _is_inference(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.is_inference()
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     first, second, index = ctx.saved_tensors
     formulas = {
         SCORES: [(grad, second, SUM), (grad, first, TRANSPOSED_SUM)],
         SUM: [(grad, second, SCORES), (first, grad, TRANSPOSED_SUM)],
         TRANSPOSED_SUM: [(second, grad, SCORES), (first, grad, SUM)],
     }[ctx.product]
-    grads = [
+    return [
         slot_product(*formula, index, *ctx.sizes, 0.0) if needed else None
         for formula, needed in zip(formulas, ctx.needs_input_grad, strict=False)
     ]
-    return *grads, None, None, None, None, None, None
 
 
-_operator.register_autograd(_backward, setup_context=_save)
+def _flops(first: Tensor, second: Tensor, product: str, index: Tensor, *sizes: Any) -> int:
+    """Empty slots count too, as the masked entries of a dense product do."""
+    batch, queries, heads, _ = first.shape
+    return 2 * batch * queries * heads * sizes[1] * second.shape[3]
+
+
+def _vmap(
+    size: int, axes: tuple[int | None, ...], first: Tensor, second: Tensor, *rest: Any
+) -> Tensor | None:
+    """Fold the samples into the batch, unless each has an index of its own."""
+    if axes[3] is not None:
+        return None
+    first, second = mapped_first(first, axes[0], size), mapped_first(second, axes[1], size)
+    out = _operator.overload(first.flatten(0, 1), second.flatten(0, 1), *rest)
+    return out.unflatten(0, first.shape[:2])
+
+
+def _splits(first: Any, second: Any, product: str, index: Any, *_: Any) -> list[Split]:
+    per_head = {"index": 0} if index.ndim == 1 and index.shape[0] > 1 else {}
+    by_batch = Split((0,), {"first": 0, "second": 0})
+    return [by_batch, Split((2,), {"first": 2, "second": 2, **per_head})]
+
+
+_operator = Operator(
+    "slot_product(Tensor first, Tensor second, str product, Tensor index, SymInt left, "
+    "SymInt slots, SymInt keys, float fill) -> Tensor",
+    _compute,
+    _fake,
+    save=_save,
+    backward=_backward,
+    cast=("first", "second"),
+    flops=_flops,
+    vmap=_vmap,
+    splits=_splits,
+)
 
 
 @torch.library.custom_op("longattn::empty_band_slots", mutates_args=())

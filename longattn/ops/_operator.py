@@ -1,0 +1,161 @@
+"""Defines an operator with all that torch asks of one, and a short way around it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
+
+from longattn.ops import _flops, _sharding
+from longattn.ops._autocast import autocast
+from longattn.ops._dispatch import refuse_tangents, way_down
+
+_library = torch.library.Library("longattn", "FRAGMENT")
+_AUTOCAST_KEYS = (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA)
+
+
+class Operator:
+    """`torch.ops.longattn.NAME`. Call it as `operator.way(*its_tensors)(*arguments)`.
+
+    Every function below gets the operator's arguments by position, with defaults filled in.
+
+    Args:
+        schema: Exported programs name it, so a released one may only gain trailing defaults.
+        compute: The implementation. Its results are new tensors.
+        fake: Returns empty results with the shapes and strides of `compute`'s.
+        save: `(ctx, arguments, results)`, as `setup_context` of an `autograd.Function`.
+        backward: `(ctx, *grads)` returns gradients for the leading arguments. The rest get None.
+        cast: The arguments that `torch.autocast` converts when a traced program calls the
+            operator. Eager callers apply `autocast` themselves, before they check dtypes.
+        flops: Counts from shapes alone: the tensors may be fake.
+        vmap: `(size, axes, *arguments)`, with each argument's mapped axis or None. Returns results
+            whose first axis is the mapped one, or None to have the samples run one by one.
+        splits: Lists the ways to share the work between the ranks of a DTensor.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        compute: Callable[..., Any],
+        fake: Callable[..., Any],
+        *,
+        save: Callable[..., None] = lambda *_: None,
+        backward: Callable[..., Sequence[Tensor | None]] = lambda *_: (),
+        cast: Sequence[str] = (),
+        flops: Callable[..., int] | None = None,
+        vmap: Callable[..., Any] = lambda *_: None,
+        splits: Callable[..., list[_sharding.Split]] = lambda *_: [],
+        tags: Sequence[torch.Tag] = (),
+    ) -> None:
+        name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        packet = getattr(torch.ops.longattn, name)
+        self.overload = packet.default
+        parameters = self.overload._schema.arguments
+        self._defaults = tuple(parameter.default_value for parameter in parameters)
+        self._is_cast = [parameter.name in cast for parameter in parameters]
+        self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
+        self._record = _recorder(name, save, backward)
+        self._ways = compute, self._recorded, self._dispatched
+
+        _library.impl(name, self._filled(compute), "CompositeExplicitAutograd")
+        _library.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.overload, self._filled(fake), lib=_library)
+        torch.library.register_vmap(self.overload, self._vmap_kernel, lib=_library)
+        for key in _AUTOCAST_KEYS if cast else ():
+            _library.impl(name, functools.partial(self._autocast_kernel, key), key.name)
+        if flops is not None:
+            _flops.register(packet, self._filled(flops))
+
+    def way(self, *tensors: Tensor | None) -> Callable[..., Any]:
+        """Return the cheapest callable that serves these tensors. Pass it every argument."""
+        return self._ways[way_down(*tensors)]
+
+    def _recorded(self, *arguments: Any) -> Any:
+        return self._record(*arguments, self._compute)
+
+    def _dispatched(self, *arguments: Any) -> Any:
+        if not torch.compiler.is_compiling():  # Inference mode skips the autograd kernel.
+            arguments = _sharding.prepare(self.overload, self._splits, arguments)
+        return self.overload(*arguments)
+
+    def _fill(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        return arguments + self._defaults[len(arguments) :]
+
+    def _filled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: function(*self._fill(arguments))
+
+    def _autograd_kernel(self, keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        """Record one level of autograd, as torch's own operators do.
+
+        `torch.func` calls this once for each of its levels. It refuses `register_autograd`.
+        """
+        refuse_tangents(arguments)
+        arguments = _sharding.prepare(self.overload, self._splits, self._fill(arguments))
+        recording, tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def below(*arguments: Any) -> Any:
+            # A Function turns both modes off, and the levels below would then record nothing.
+            with (
+                torch.set_grad_enabled(recording),
+                forward_ad._set_fwd_grad_enabled(tangents),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        if not (recording and torch._C._any_requires_grad(*arguments)):
+            return below(*arguments)
+        with enable_single_level_autograd_function():
+            return self._record(*arguments, below)
+
+    def _autocast_kernel(self, key: torch.DispatchKey, *arguments: Any) -> Any:
+        pairs = zip(arguments, self._is_cast, strict=False)
+        converted = [autocast(x)[0] if is_cast else x for x, is_cast in pairs]
+        with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(key)):
+            return self.overload(*converted)
+
+    def _vmap_kernel(self, info: Any, axes: tuple[Any, ...], *given: Any) -> tuple[Any, Any]:
+        size, arguments = info.batch_size, self._fill(given)
+        axes = tuple(axis if isinstance(axis, int) else None for axis in axes)  # Not for lists.
+        axes += (None,) * (len(arguments) - len(axes))
+        results = self._vmap(size, axes, *arguments)
+        if results is None:
+            pairs = list(zip(arguments, axes, strict=True))
+            samples = [
+                self.overload(*(x if axis is None else x.select(axis, n) for x, axis in pairs))
+                for n in range(size)
+            ]
+            results = tree_map(lambda *each: torch.stack(each), *samples)
+        return results, tree_map(lambda _: 0, results)
+
+
+def mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """Return a view that starts with the mapped axis, for a vmap rule."""
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
+def _recorder(
+    name: str, save: Callable[..., None], differentiate: Callable[..., Sequence[Tensor | None]]
+) -> Callable[..., Any]:
+    """Return `record(*arguments, run)`, which adds `run(*arguments)` to autograd's graph."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        arguments = inputs[:-1]
+        results = inputs[-1](*arguments)
+        save(ctx, arguments, results)
+        return results
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        leading = differentiate(ctx, *grads)
+        return (*leading, *(None,) * (len(ctx.needs_input_grad) - len(leading)))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(
+        f"Longattn{name.title().replace('_', '')}", (torch.autograd.Function,), methods
+    )
+    # `Function.apply` adds only what `torch.func` needs, at a cost of microseconds.
+    return super(torch.autograd.Function, function).apply
