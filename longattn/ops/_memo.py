@@ -21,6 +21,9 @@ class _Entry(NamedTuple):
 
 _entries = WeakIdKeyDictionary()
 _passed = WeakIdKeyDictionary()
+#: A CUDA graph keeps only addresses, and torch does not say when one dies. So what a capture has
+#: used stays for good, even if its source is edited or freed. The key is `id(entry.values)`.
+_captured: dict[int, _Entry] = {}
 
 
 def derived(source: Tensor, derive: Callable[..., Result], *arguments: Hashable) -> Result:
@@ -35,12 +38,19 @@ def derived(source: Tensor, derive: Callable[..., Result], *arguments: Hashable)
     if entry is None or not _is_current(entry, source):
         values = source.clone()
         entry = _Entry(version(source), values, derive(values.cpu(), *arguments))
-    elif entry.version == version(source):
-        return entry.result
-    # The dictionary is replaced, never edited, because other threads may be reading it.
-    recent = list(known.items())[1 - _ENTRIES_PER_STORAGE :]
-    _entries[storage] = dict([*recent, (key, entry._replace(version=version(source)))])
+    if _is_capturing():
+        _captured[id(entry.values)] = entry
+    if entry is not known.get(key) or entry.version != version(source):
+        # The dictionary is replaced, never edited, because other threads may be reading it.
+        _entries[storage] = {**_with_room(known), key: entry._replace(version=version(source))}
     return entry.result
+
+
+def _with_room(known: dict[Any, _Entry]) -> dict[Any, _Entry]:
+    """Drop the oldest entries, but none that another capture, which cannot derive, may ask for."""
+    spare = [key for key, entry in known.items() if id(entry.values) not in _captured]
+    dropped = spare[: 1 - _ENTRIES_PER_STORAGE]
+    return {key: entry for key, entry in known.items() if key not in dropped}
 
 
 def check_once(
@@ -81,8 +91,12 @@ def _may_wait_for(source: Tensor, entry: _Entry) -> bool:
     if _is_cheap_to_read(source):
         return True
     if entry.version is None:
-        return not torch.cuda.is_current_stream_capturing()
+        return not _is_capturing()
     return entry.version != version(source)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_cheap_to_read(source: Tensor) -> bool:

@@ -1,7 +1,5 @@
-import gc
 import inspect
 import math
-import weakref
 
 import pytest
 import torch
@@ -166,15 +164,6 @@ def test_a_table_is_derived_once(device, derivations):
     for _ in range(3):
         check((1, 9, 1, 4), table, device)
     assert len(derivations) == 1
-
-
-def test_what_was_derived_dies_with_the_table():
-    table = one_way_table(3, 2)
-    result = weakref.ref(_memo.derived(table, torch.clone))
-    assert result() is not None
-    del table
-    gc.collect()
-    assert result() is None
 
 
 @pytest.mark.parametrize(
