@@ -26,17 +26,29 @@ def prepare(
     operator: Any, splits: Callable[..., list[Split]], arguments: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     """If there is a DTensor, register the rule, and replicate plain tensors such as tables."""
-    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    mesh = next((x.device_mesh for x in arguments if isinstance(x, dtensor)), None)  # type: ignore[attr-defined]
+    mesh = _mesh_of(arguments)
     if mesh is None:
         return arguments
     _register(operator, splits)
+    return tuple(_replicated(x, mesh) for x in arguments)
+
+
+def beside(other: Tensor, tensor: Tensor) -> Tensor:
+    """Return a tensor that every rank holds whole, as a DTensor if `other` is one."""
+    mesh = _mesh_of((other,))
+    return tensor if mesh is None else _replicated(tensor, mesh)
+
+
+def _mesh_of(arguments: tuple[Any, ...]) -> Any:
+    dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return next((x.device_mesh for x in arguments if isinstance(x, dtensor)), None)
+
+
+def _replicated(x: Any, mesh: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
-    return tuple(
-        DTensor.from_local(x, mesh) if isinstance(x, Tensor) and not isinstance(x, DTensor) else x
-        for x in arguments
-    )
+    is_plain = isinstance(x, Tensor) and not isinstance(x, DTensor)
+    return DTensor.from_local(x, mesh) if is_plain else x
 
 
 @functools.cache

@@ -10,6 +10,7 @@ _library = torch.library.Library("longattn", "FRAGMENT")
 _library.define(
     "check_frozen(Tensor value, int traced, str what) -> ()", alias_analysis="CONSERVATIVE"
 )
+_library.define("check_rule(Tensor holds, str rule) -> ()", alias_analysis="CONSERVATIVE")
 
 
 def frozen(value: Any, what: str) -> int:
@@ -27,7 +28,18 @@ def frozen(value: Any, what: str) -> int:
     return number
 
 
-def _check(value: Tensor, traced: int, what: str) -> None:
+def recheck(holds: Any, rule: str) -> None:
+    """Have a trace repeat a check that Python made on its example, such as one of two sizes."""
+    if isinstance(holds, Tensor) and torch.jit.is_tracing():
+        torch.ops.longattn.check_rule(holds, rule)
+
+
+def _check_rule(holds: Tensor, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"{rule}. Call the function without torch.jit.trace to see the values.")
+
+
+def _check_frozen(value: Tensor, traced: int, what: str) -> None:
     if int(value) != traced:
         raise ValueError(
             f"torch.jit.trace fixed {what} at {traced}, got an input for which it is "
@@ -35,4 +47,5 @@ def _check(value: Tensor, traced: int, what: str) -> None:
         )
 
 
-_library.impl("check_frozen", _check, "CompositeExplicitAutograd")
+_library.impl("check_frozen", _check_frozen, "CompositeExplicitAutograd")
+_library.impl("check_rule", _check_rule, "CompositeExplicitAutograd")
