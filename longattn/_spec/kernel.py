@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 Parameters = Mapping[str, int | str]
 
@@ -20,3 +21,5 @@ class Kernel:
     tile: Parameters = field(default_factory=dict)  # How: a tuning record may replace these.
     # The values that the tuner may try, and a record may hold, for each parameter of the tile.
     space: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    # Of a kernel from a user's `kernels()`: its arguments, for the runtime to prepare them.
+    interface: Mapping[str, Any] | None = None

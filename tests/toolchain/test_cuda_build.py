@@ -2,6 +2,8 @@
 
 import ctypes
 import dataclasses
+import subprocess
+import sys
 import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +13,7 @@ import pytest
 from longattn._spec.kernel import Kernel
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import Cache
-from longattn.compiler.build.cuda import audit, nvcc, stub, target
+from longattn.compiler.build.cuda import audit, link, nvcc, stub, target
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.kernels import cuda_catalogue as catalogue
 
@@ -38,8 +40,8 @@ def code(source, cuda):
 
 
 def link_and_audit(code, cuda):
-    library = nvcc.link({"sums": code}, cuda, Cache.default().folder)
-    audit.check_library(library, ["sums"], cuda, Cache.default().folder)
+    library = link.link({"sums": code}, cuda, Cache.default().folder)
+    link.check_library(library, ["sums"], cuda, Cache.default().folder)
     return library
 
 
@@ -53,8 +55,18 @@ def test_a_sound_library_passes_and_rebuilds_to_the_same_bytes(
     monkeypatch.setattr(tempfile, "tempdir", str(elsewhere))
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
     again = nvcc.compile_object(source, cuda)
-    assert nvcc.link({"sums": again}, cuda, Cache.default().folder) == library
+    assert link.link({"sums": again}, cuda, Cache.default().folder) == library
     assert b"site-packages" not in library and b"tmpxft" not in library
+
+
+def test_a_process_that_unloads_the_library_ends_cleanly(code, cuda, tmp_path):
+    path = tmp_path / "kernels.so"
+    path.write_bytes(link.link({"sums": code}, cuda, Cache.default().folder))
+    unload = (
+        "import sys; sys.modules['torch'] = None; import ctypes, _ctypes, tvm_ffi; "
+        "_ctypes.dlclose(ctypes.CDLL(sys.argv[1])._handle)"
+    )
+    assert subprocess.run([sys.executable, "-c", unload, path]).returncode == 0
 
 
 def test_an_extra_architecture_is_built_and_required(source, code, cuda):

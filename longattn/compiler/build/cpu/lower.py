@@ -18,7 +18,15 @@ _LLVM_OPTIONS = [
 
 
 def compile_object(function: Any, target: CpuTarget) -> bytes:
-    """Return the ELF object for one PrimFunc.
+    """Return the ELF object for one PrimFunc."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        llvm_module(function, target).write_to_file(str(path))
+        return path.read_bytes()
+
+
+def llvm_module(function: Any, target: CpuTarget) -> Any:
+    """Return TVM's LLVM module for one PrimFunc.
 
     The generators tile, flatten and vectorise by themselves, so only the passes that add the
     calling convention run. They are applied directly, which registers nothing in TVM.
@@ -40,8 +48,4 @@ def compile_object(function: Any, target: CpuTarget) -> bytes:
         transform.LowerIntrin(),
     ):
         module = step(module)
-    built = tvm.get_global_func("target.build.llvm")(module, llvm)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.o")
-        built.write_to_file(str(path))
-        return path.read_bytes()
+    return tvm.get_global_func("target.build.llvm")(module, llvm)

@@ -1,7 +1,7 @@
-"""Compile translation units with nvcc, and link them into one library.
+"""Compile translation units with nvcc.
 
-The host compiler and the linker are the pinned Zig's, aimed at glibc 2.28. No system compiler
-or header takes part, so the bytes depend on the locks alone.
+The host compiler is the pinned Zig's, aimed at glibc 2.28. No system compiler or header takes
+part, so the bytes depend on the locks alone.
 """
 
 import importlib.util
@@ -9,7 +9,7 @@ import platform
 import re
 import shlex
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,15 +32,6 @@ _COMPILE = (
     "-Istandard",
     "-Iffi",
 )
-_LINK = (
-    "-shared",
-    "-O2",
-    "-s",
-    "-Wl,--gc-sections,-z,noexecstack,-z,now",
-    "-Wl,--version-script=exports",
-)
-_RUNTIME = "libcudart_static.a"
-_EXPORTS = "{ global: __tvm_ffi_*; local: *; };\n"
 
 # CUDA's headers include these four from the C++ library, and declare overloads in terms of them.
 # Generated code uses none of that, and nvcc cannot parse the libc++ that Zig ships.
@@ -146,20 +137,6 @@ def compile_object(source: str, cuda: Setup) -> bytes:
         command += [f"-gencode=arch={ptx},code=[{code}]", "-c", "kernel.cu", "-o", "kernel.o"]
         run_tool(command, folder, {**zig.environment(folder), "TMPDIR": "."})
         return (folder / "kernel.o").read_bytes()
-
-
-def link(objects: Mapping[str, bytes], cuda: Setup, cache_folder: Path) -> bytes:
-    """Link objects, by kernel name, into one library that holds its own CUDA runtime."""
-    with tempfile.TemporaryDirectory(prefix="longattn-") as name:
-        folder = Path(name)
-        (folder / "exports").write_text(_EXPORTS)
-        (folder / _RUNTIME).symlink_to(cuda.toolkit.find("lib", _RUNTIME))
-        files = [f"{index}.o" for index in range(len(objects))]
-        for file, kernel in zip(files, sorted(objects), strict=True):
-            (folder / file).write_bytes(objects[kernel])
-        arguments = [*_LINK, *files, _RUNTIME, "-o", "library.so"]
-        zig.cc(arguments, cuda.machine, folder, cache_folder)
-        return (folder / "library.so").read_bytes()
 
 
 def ffi_headers() -> Path:

@@ -10,7 +10,7 @@ from longattn._spec.targets import CUDA
 from longattn.compiler import pins
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import Cache, make_key
-from longattn.compiler.build.cuda import audit, nvcc
+from longattn.compiler.build.cuda import audit, link, nvcc
 
 
 def source(kernel: Kernel, generator: Callable[..., Any]) -> str:
@@ -55,28 +55,26 @@ class Cuda:
         return catalogue.kernels()
 
     def compile_inputs(self) -> object:
-        return self._nvcc_inputs(), sources.fingerprint(["longattn.compiler.build.cuda.lower"])
+        modules = ["longattn.compiler.build.cuda.lower", audit.__name__]
+        return self._nvcc_inputs(), sources.fingerprint(modules)
 
     def compile(self, kernel: Kernel, generator: Callable[..., Any], cache_folder: Path) -> bytes:
         text = source(kernel, generator)
-
-        def make() -> bytes:
-            code = nvcc.compile_object(text, self.setup)
-            audit.check_kernel(kernel.name, code, self.setup.toolkit)
-            return code
-
         # Lowering is quick and nvcc is slow, so an edit that leaves a source alone costs little.
-        return Cache(cache_folder).get_or_make(make_key(cu=text, nvcc=self._nvcc_inputs()), make)
+        key = make_key(cu=text, nvcc=self._nvcc_inputs())
+        code = Cache(cache_folder).get_or_make(key, lambda: nvcc.compile_object(text, self.setup))
+        audit.check_kernel(kernel.name, code, self.setup.toolkit, kernel.interface is None)
+        return code
 
     def link_inputs(self) -> object:
-        return self._nvcc_inputs()
+        return self._nvcc_inputs(), sources.fingerprint([link.__name__])
 
     def link(self, objects: Mapping[str, bytes], cache_folder: Path) -> bytes:
-        library = nvcc.link(objects, self.setup, cache_folder)
-        audit.check_library(library, sorted(objects), self.setup, cache_folder)
+        library = link.link(objects, self.setup, cache_folder)
+        link.check_library(library, sorted(objects), self.setup, cache_folder)
         return library
 
     def _nvcc_inputs(self) -> object:
         toolkit = pins.NVCC if self.pinned else self.setup.toolkit.version
-        code = sources.fingerprint([nvcc.__name__, audit.__name__])
+        code = sources.fingerprint([nvcc.__name__])
         return self.machine, self.architectures, toolkit, pins.TVM, pins.HOST, code

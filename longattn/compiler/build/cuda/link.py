@@ -1,0 +1,85 @@
+"""Links CUDA kernels into one library, and audits it. No kernel's object depends on this."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from longattn.compiler.build import audit, zig
+from longattn.compiler.build.cuda import nvcc, stub, trial_call
+from longattn.compiler.build.cuda.audit import dump, refuse, sections
+from longattn.compiler.build.errors import BuildError, run_tool
+
+_FLAGS = (
+    *("-shared", "-O2", "-s"),
+    "-Wl,--gc-sections,-z,noexecstack,-z,now",
+    "-Wl,-z,nodelete",  # The CUDA runtime inside leaves handlers that run when the process ends.
+    "-Wl,--version-script=exports",
+)
+_RUNTIME = "libcudart_static.a"
+_EXPORTS = "{ global: __tvm_ffi_*; local: *; };\n"
+_REACHED_THE_STUB = "CUDA driver is a stub library"
+
+
+def link(objects: Mapping[str, bytes], cuda: nvcc.Setup, cache_folder: Path) -> bytes:
+    """Link objects, by kernel name, into one library that holds its own CUDA runtime."""
+    with tempfile.TemporaryDirectory(prefix="longattn-") as name:
+        folder = Path(name)
+        (folder / "exports").write_text(_EXPORTS)
+        (folder / _RUNTIME).symlink_to(cuda.toolkit.find("lib", _RUNTIME))
+        files = [f"{index}.o" for index in range(len(objects))]
+        for file, kernel in zip(files, sorted(objects), strict=True):
+            (folder / file).write_bytes(objects[kernel])
+        zig.cc([*_FLAGS, *files, _RUNTIME, "-o", "library.so"], cuda.machine, folder, cache_folder)
+        return (folder / "library.so").read_bytes()
+
+
+def check_library(
+    library: bytes, kernels: Sequence[str], cuda: nvcc.Setup, cache_folder: Path
+) -> None:
+    """Raise unless all device code is there, and the library needs a driver and little else."""
+    refuse(_missing_code(library, kernels, cuda), "Check the -gencode flags in nvcc.py.")
+    exports = [audit.symbol_of(kernel) for kernel in kernels]
+    audit.check_library("cuda", library, cuda.machine, exports)
+    refuse(_stub_problems(library, kernels, cuda.toolkit, cache_folder), "Check the link flags.")
+
+
+def _missing_code(library: bytes, kernels: Sequence[str], cuda: nvcc.Setup) -> Iterator[str]:
+    found = {
+        (target, function)
+        for target, text in sections(dump("-res-usage", library, cuda.toolkit), "elf")
+        for function in re.findall(r"Function (\w+):", text)
+    } | {
+        (target.replace("sm_", "compute_"), function)
+        for target, text in sections(dump("-ptx", library, cuda.toolkit), "ptx")
+        for function in re.findall(r"\.entry (\w+)", text)
+    }
+    for kernel in kernels:
+        if missing := [name for name in cuda.code_names if (name, f"{kernel}_kernel") not in found]:
+            yield f"{kernel} has no device code for {', '.join(missing)}"
+
+
+def _stub_problems(
+    library: bytes, kernels: Sequence[str], toolkit: nvcc.Toolkit, cache_folder: Path
+) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="longattn-") as name:
+        folder = Path(name)
+        stub.write(folder, toolkit, cache_folder)
+        (folder / "kernels.so").write_bytes(library)
+        search = os.pathsep.join(filter(None, [".", os.environ.get("LD_LIBRARY_PATH")]))
+        # The arguments point nowhere, so no real device may be in reach, whatever is preloaded.
+        environment = {**os.environ, "LD_LIBRARY_PATH": search, "CUDA_VISIBLE_DEVICES": ""}
+        # As a copy, so that its neighbours do not shadow other modules.
+        (folder / "trial_call.py").write_bytes(Path(trial_call.__file__).read_bytes())
+        command = [sys.executable, "trial_call.py", "./kernels.so", *kernels]
+        try:
+            outcomes = json.loads(run_tool(command, folder, environment))
+        except BuildError as error:
+            yield f"the library does not load against the stub driver: {error}"
+            return
+    for kernel, outcome in outcomes.items():
+        if _REACHED_THE_STUB not in outcome:
+            yield f"a call of {kernel} did not reach the driver: {outcome}"
