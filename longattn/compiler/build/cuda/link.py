@@ -20,7 +20,13 @@ _FLAGS = (
     "-Wl,--version-script=exports",
 )
 _RUNTIME = "libcudart_static.a"
-_EXPORTS = "{ global: __tvm_ffi_*; local: *; };\n"
+#: The one export besides the kernels, its source, and the runtime's functions that it takes over.
+REDIRECT, REDIRECT_SOURCE = "longattn_redirect_cuda", Path(__file__).with_name("redirect.c")
+_REDIRECTED = (
+    "cudaGetDevice cudaSetDevice cudaGetLastError cudaGetErrorString cudaFuncSetAttribute "
+    "cudaLaunchKernelExC __cudaRegisterFunction"
+)
+_EXPORTS = f"{{ global: __tvm_ffi_*; {REDIRECT}; local: *; }};\n"
 _REACHED_THE_STUB = "CUDA driver is a stub library"
 
 
@@ -33,7 +39,10 @@ def link(objects: Mapping[str, bytes], cuda: nvcc.Setup, cache_folder: Path) -> 
         files = [f"{index}.o" for index in range(len(objects))]
         for file, kernel in zip(files, sorted(objects), strict=True):
             (folder / file).write_bytes(objects[kernel])
-        zig.cc([*_FLAGS, *files, _RUNTIME, "-o", "library.so"], cuda.machine, folder, cache_folder)
+        (folder / "redirect.c").write_bytes(REDIRECT_SOURCE.read_bytes())
+        wraps = [f"-Wl,--wrap={function}" for function in _REDIRECTED.split()]
+        arguments = [*_FLAGS, *wraps, "redirect.c", *files, _RUNTIME, "-o", "library.so"]
+        zig.cc(arguments, cuda.machine, folder, cache_folder)
         return (folder / "library.so").read_bytes()
 
 
@@ -42,7 +51,7 @@ def check_library(
 ) -> None:
     """Raise unless all device code is there, and the library needs a driver and little else."""
     refuse(_missing_code(library, kernels, cuda), "Check the -gencode flags in nvcc.py.")
-    exports = [audit.symbol_of(kernel) for kernel in kernels]
+    exports = [*map(audit.symbol_of, kernels), REDIRECT]
     audit.check_library("cuda", library, cuda.machine, exports)
     refuse(_stub_problems(library, kernels, cuda.toolkit, cache_folder), "Check the link flags.")
 

@@ -67,7 +67,8 @@ class Cuda:
         return code
 
     def link_inputs(self) -> object:
-        return self._nvcc_inputs(), sources.fingerprint([link.__name__])
+        code = sources.fingerprint([link.__name__]), link.REDIRECT_SOURCE.read_text()
+        return self._nvcc_inputs(), code
 
     def link(self, objects: Mapping[str, bytes], cache_folder: Path) -> bytes:
         library = link.link(objects, self.setup, cache_folder)
