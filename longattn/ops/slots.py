@@ -12,6 +12,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends
 from longattn.ops._backends.slots import Band, SlotLists, Table
+from longattn.ops._compressed import transpose_table
 from longattn.ops._memo import derived
 from longattn.ops._operator import Operator, mapped_first
 from longattn.ops._sharding import Split
@@ -38,8 +39,9 @@ def _compute(
 
     `index` is an integer tensor on any device, and its values are checked here. It is either a
     table of shape (queries, slots), or the dilations of a band with `left` slots before the
-    query's own.
+    query's own. Only a transposed sum reads `keys`, so that a trace serves other lengths.
     """
+    keys = _key_count(second, product, keys)
     shape = _result_shape(first, second, product, slots, keys)
     launcher = _backends.launcher(first.device, "slots")
     if index.dim() == 2:
@@ -62,6 +64,10 @@ def _fake(
     return first.new_empty(_result_shape(first, second, product, *sizes[:2]))
 
 
+def _key_count(second: Tensor, product: str, keys: int) -> int:
+    return keys if product == TRANSPOSED_SUM else second.shape[1]
+
+
 def _result_shape(
     first: Tensor, second: Tensor, product: str, slots: int, keys: int
 ) -> tuple[int, int, int, int]:
@@ -71,7 +77,8 @@ def _result_shape(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    first, second, ctx.product, index, *ctx.sizes, _ = inputs
+    first, second, ctx.product, index, left, slots, keys, _ = inputs
+    ctx.sizes = left, slots, _key_count(second, ctx.product, keys)
     needs_first, needs_second = ctx.needs_input_grad[:2]
     # A table made in inference mode cannot be saved as it is.
     index = index.clone() if _is_inference(index) else index
@@ -132,8 +139,7 @@ _operator = Operator(
 )
 
 
-@torch.library.custom_op("longattn::empty_band_slots", mutates_args=())
-def empty_band_slots(
+def _find_empty_slots(
     dilation: Tensor, length: int, left: int, slots: int, device: torch.device
 ) -> Tensor:
     """Return a bool (length, dilations, slots) that is True where a slot lies beyond an end."""
@@ -143,11 +149,18 @@ def empty_band_slots(
     return (offset < -(row // step)) | (offset > (length - 1 - row) // step)
 
 
-@empty_band_slots.register_fake
 def _fake_empty_slots(
     dilation: Tensor, length: int, left: int, slots: int, device: torch.device
 ) -> Tensor:
     return torch.empty((length, dilation.shape[0], slots), dtype=torch.bool, device=device)
+
+
+empty_band_slots = Operator(
+    "empty_band_slots(Tensor dilation, SymInt length, SymInt left, SymInt slots, Device device) "
+    "-> Tensor",
+    _find_empty_slots,
+    _fake_empty_slots,
+)
 
 
 def dilations(tensor: Tensor) -> tuple[int, ...]:
@@ -182,19 +195,16 @@ def _checked_table(index: Tensor, keys: int, device: torch.device) -> Table:
             f"q_k_mask[{query}, {slot}] = {int(index[query, slot])}. "
             "Mark empty slots with -1, and build the table for this length."
         )
-    queries, slots = (index >= 0).nonzero(as_tuple=True)
-    targets = index[queries, slots]
-    order = targets.argsort(stable=True)
+    filled = index >= 0
+    by_query = torch.nn.functional.pad(filled.sum(1).cumsum(0), (1, 0))
+    by_key, queries, order = transpose_table(index, keys)
+    count = int(by_key[-1])
 
-    def upload(tensor: Tensor) -> Tensor:
-        return tensor.to(device, torch.int32).contiguous()
-
-    def lists(rows: Tensor, count: int, sources: Tensor, slots: Tensor) -> SlotLists:
-        pointers = torch.searchsorted(rows.contiguous(), torch.arange(count + 1, device="cpu"))
-        return SlotLists(upload(pointers), upload(sources), upload(slots))
+    def upload(*tensors: Tensor) -> list[Tensor]:
+        return [tensor.to(device, torch.int32).contiguous() for tensor in tensors]
 
     return Table(
-        upload(index.clamp(min=-1)),
-        by_query=lists(queries, len(index), targets, slots),
-        by_key=lists(targets[order], keys, queries[order], slots[order]),
+        upload(index.clamp(min=-1))[0],
+        by_query=SlotLists(*upload(by_query, index[filled], filled.nonzero()[:, 1])),
+        by_key=SlotLists(*upload(by_key, queries[:count], order[:count] % index.shape[1])),
     )

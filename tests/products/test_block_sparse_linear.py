@@ -201,7 +201,7 @@ def test_autocast(device):
         ([0, 3, 2, 3], [0, 1, 2], r"must not decrease, got crow_indices\[2\] = 2 after 3"),
         ([0, -(2**63), 2, 3], [0, 1, 2], r"must not decrease, got crow_indices\[1\]"),
         ([1, 1, 2, 3], [0, 1, 2], r"start at 0, got crow_indices\[0\] = 1"),
-        ([0, 1, 2, 4], [0, 1, 2], r"number of blocks, 3, got crow_indices\[3\] = 4"),
+        ([0, 1, 2, 4], [0, 1, 2], r"length of col_indices, 3, got crow_indices\[3\] = 4"),
         ([0, 1, 2, 3], [0, 4, 2], r"from 0 to 3, got col_indices\[1\] = 4"),
         ([0, 1, 2, 3], [0, 1, -1], r"col_indices\[2\] = -1"),
         ([0, 1, 2, 3], [2**32, 1, 2], r"col_indices\[0\] = 4294967296"),

@@ -1,0 +1,73 @@
+"""`BlockSparseLinear.weight`, for users and for the modules that read it in place of a call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, multi_head_attention_forward
+from torch.utils._pytree import tree_map_only
+
+from longattn._linear.product import checked_product
+from longattn.ops._backends.block_indices import check_indices
+from longattn.ops._compressed import starts
+
+
+class LayerWeight(Tensor):
+    """A BSR tensor that `F.linear` multiplies with our kernels. Its results are plain tensors.
+
+    torch's fused transformer code cannot take a sparse weight, and steps aside for a subclass.
+    """
+
+    parts: tuple[Tensor, Tensor, Tensor, tuple[int, int]]  # The layer's own, as `of` takes them.
+    plain: Tensor
+
+    @classmethod
+    def of(
+        cls, blocks: Tensor, pointers: Tensor, columns: Tensor, shape: tuple[int, int]
+    ) -> "LayerWeight":
+        canonical = _canonical(pointers, columns, blocks, shape[1] // blocks.shape[2])
+        plain = torch.sparse_bsr_tensor(*canonical, shape, check_invariants=False)
+        weight = Tensor._make_subclass(cls, plain)
+        weight.parts, weight.plain = (blocks, pointers, columns, shape), plain
+        return weight
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+            if isinstance(named["weight"], cls):
+                return checked_product(named["input"], named.get("bias"), *named["weight"].parts)
+        # That function hides its call of `linear` from us, and torch's cannot train a BSR weight.
+        convert = cls._dense if func is multi_head_attention_forward else lambda each: each.plain
+        args, kwargs = tree_map_only(cls, convert, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _dense(self) -> Tensor:
+        """Unlike `to_dense`, this also passes a gradient to the blocks that hold only zeros."""
+        blocks, pointers, columns, shape = self.parts
+        _, height, width = blocks.shape
+        grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)
+        placed = grid.index_put((_block_rows(pointers, columns), columns), blocks, accumulate=True)
+        return placed.transpose(1, 2).reshape(shape)
+
+
+def _canonical(
+    pointers: Tensor, columns: Tensor, blocks: Tensor, block_columns: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort each row and add up its repeats, as torch requires. Our kernels need neither."""
+    if columns.is_meta:
+        return pointers, columns, blocks
+    check_indices(pointers, columns, block_columns)
+    places = _block_rows(pointers, columns) * block_columns + columns
+    if bool((places.diff() > 0).all()):
+        return pointers, columns, blocks
+    places, merged = places.unique(return_inverse=True)
+    sums = blocks.new_zeros(len(places), *blocks.shape[1:]).index_add(0, merged, blocks)
+    return starts(places // block_columns, len(pointers) - 1), places % block_columns, sums
+
+
+def _block_rows(pointers: Tensor, columns: Tensor) -> Tensor:
+    return torch.repeat_interleave(pointers.diff(), output_size=len(columns))
