@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH, MAX_PRODUCT_SIZE
 from longattn.ops._autocast import autocast
+from longattn.ops._tracing import frozen, recheck
 from longattn.ops.slots import SCORES, SUM, slot_product
 
 INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -73,6 +74,14 @@ def operands(
             f"{names[0]} must hold one weight for each of the {slots} slots, got "
             f"{shapes[0][3]} in its last axis. Use the same pattern as for the scores."
         )
+    if torch.jit.is_tracing():  # The kernels compare the other axes.
+        recheck(shapes[0][1] == shapes[1][1], f"{both} must have one length")
+        recheck(shapes[1][1] <= MAX_LENGTH, f"the length must be at most {MAX_LENGTH}")
+        recheck(
+            shapes[1][3] <= MAX_PRODUCT_SIZE, f"the head size must be at most {MAX_PRODUCT_SIZE}"
+        )
+        if slots is not None:
+            recheck(shapes[0][3] == slots, f"{names[0]} must hold one weight for each slot")
     return first, second
 
 
@@ -91,5 +100,6 @@ def padded_product(
     _, length, _, size = t2.shape
     if is_sum:
         return slot_product(t1, t2, SUM, index, left, slots, length, float(padding))
+    size = frozen(size, "the head size") if padding else 0
     fill = float(padding) * size if size else 0.0
     return slot_product(t1, t2, SCORES, index, left, slots, length, fill)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn.compat._operands import INDEX_DTYPES, check_layout, operands, padded_product
-from longattn.ops._dispatch import can_bypass
+from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._sharding import beside
+from longattn.ops._tracing import frozen, recheck
 from longattn.ops.slots import check_dilations, dilations, empty_band_slots
 
 Dilation = int | Sequence[int] | Tensor
@@ -59,9 +61,11 @@ def mask_invalid_locations(input_tensor: Tensor, w: int, d: Dilation, autoregres
             f"autoregressive={autoregressive}, got {slots}. Pass what diagonaled_mm was given."
         )
     dilation = _dilation_tensor(d, heads)
-    outside = empty_band_slots(dilation, length, w, slots, input_tensor.device)
-    if not can_bypass(dilation):  # A tracer knows neither the dilations nor the length.
-        input_tensor.masked_fill_(outside, -math.inf)
+    recheck(slots == expected, f"input_tensor must have {expected} slots")
+    length = frozen(length, "the length")
+    outside = empty_band_slots.way(dilation)(dilation, length, w, expected, input_tensor.device)
+    if way_down(input_tensor, dilation) == DISPATCHED:  # A tracer does not know the dilations.
+        input_tensor.masked_fill_(beside(input_tensor, outside), -math.inf)
         return
     # Only rows near the ends have such slots.
     reach = min(w * max(dilations(dilation), default=1), length)
@@ -72,6 +76,7 @@ def mask_invalid_locations(input_tensor: Tensor, w: int, d: Dilation, autoregres
 
 def checked_window(w: int, name: str = "w", least: int = 0) -> int:
     """Return a one-sided window as an int."""
+    w = frozen(w, name) if torch.jit.is_tracing() else w  # It may come from a shape.
     if isinstance(w, bool) or not isinstance(w, Integral):
         raise TypeError(f"{name} must be an int, got {w!r}. Pass the keys on each side of a query.")
     if not least <= w <= MAX_LENGTH // 2:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from longattn.compat._operands import INDEX_DTYPES, operands, padded_product
+from longattn.ops._tracing import frozen, recheck
 
 _MAX_ENTRIES = 2**31 - 1
 
@@ -31,13 +32,14 @@ def graph_mm(
         (batch, length, heads, slots), or (batch, length, heads, size) if `is_t1_diagonaled`.
     """
     table = _two_dimensional(q_k_mask)
-    rows, slots = table.shape
+    rows, slots = table.shape[0], frozen(table.shape[1], "the number of slots")
     t1, t2 = operands(t1, t2, slots if is_t1_diagonaled else None)
     if rows != t1.shape[1]:
         raise ValueError(
             f"q_k_mask must have one row for each position, got q_k_mask.shape[-2] = {rows} and "
             f"t1.shape[1] = {t1.shape[1]}. Build the table for this length."
         )
+    recheck(rows == t1.shape[1], "q_k_mask must have one row for each position")
     return padded_product(t1, t2, table, 0, slots, is_t1_diagonaled, padding)
 
 
@@ -63,7 +65,10 @@ def _two_dimensional(table: Tensor) -> Tensor:
             f"q_k_mask must have at most {_MAX_ENTRIES} entries, got {table.numel()}. "
             "Split its slots between several calls."
         )
-    return table if table.dim() == 2 else table[0]
+    if table.dim() == 2:
+        return table
+    recheck(table.shape[0] == 1, "q_k_mask must have the shape (1, length, slots)")
+    return table[0]
 
 
 def _first_entry(table: Tensor) -> str:
