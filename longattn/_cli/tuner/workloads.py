@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -56,10 +55,13 @@ class Workload(ABC):
         def note(name: str, device: torch.device | None = None) -> Callable[..., None]:
             return lambda *arguments: names.append(name)
 
-        with mock.patch.object(runtime, "kernel", note):
+        load, runtime.kernel = runtime.kernel, note  # type: ignore[assignment]
+        try:
             call = self.prepare(device)
             before = len(names)
             call()
+        finally:
+            runtime.kernel = load
         return names[:before], names[before:]
 
 
