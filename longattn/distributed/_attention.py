@@ -73,7 +73,7 @@ def _attend(group: dist.ProcessGroup | None, call: _Call) -> Any:
     key, value = _halo.extend(group, halo, key, value)
     if key_mask is not None:
         before, after = max(r.before for r in reaches), max(r.after for r in reaches)
-        widest = _halo.plan(lengths, group.rank(), [_halo.Reach(slice(None), before, after)])
+        widest = _halo.plan(lengths, group.rank(), [_halo.HeadReach(slice(None), before, after)])
         real = (key_mask != 0).to(key.device, torch.uint8)
         key_mask = _halo.extend(group, widest, real[:, None, :, None])[0][:, 0, :, 0].bool()
     return functional.attention(
@@ -145,18 +145,18 @@ def _dilations(pattern: Window) -> tuple[int, ...]:
     return each[:1] if len(set(each)) == 1 else each
 
 
-def _reaches(pattern: Window, key_heads: int, total: int) -> list[_halo.Reach]:
+def _reaches(pattern: Window, key_heads: int, total: int) -> list[_halo.HeadReach]:
     """Split the key heads into runs that reach equally far: as far as their widest query head."""
     dilations = _dilations(pattern)
     left, right = (total if side is None else side for side in (pattern.left, pattern.right))
     if len(dilations) == 1:
-        return [_halo.Reach(slice(None), left * dilations[0], right * dilations[0])]
+        return [_halo.HeadReach(slice(None), left * dilations[0], right * dilations[0])]
     sharing = len(dilations) // key_heads
     widest = [max(dilations[head * sharing : (head + 1) * sharing]) for head in range(key_heads)]
     reaches = []
     for dilation, run in itertools.groupby(range(key_heads), key=widest.__getitem__):
         heads = list(run)
         reaches.append(
-            _halo.Reach(slice(heads[0], heads[-1] + 1), left * dilation, right * dilation)
+            _halo.HeadReach(slice(heads[0], heads[-1] + 1), left * dilation, right * dilation)
         )
     return reaches

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from longattn.distributed import _wire
 
 
-class Reach(NamedTuple):
+class HeadReach(NamedTuple):
     """How many positions before and after a query some heads look."""
 
     heads: slice
@@ -20,7 +20,7 @@ class Reach(NamedTuple):
     after: int
 
 
-class Piece(NamedTuple):
+class Transfer(NamedTuple):
     """The part `[:, heads, rows]` of a tensor, and the rank that it goes to or comes from."""
 
     rank: int
@@ -36,35 +36,35 @@ class Halo(NamedTuple):
 
     length: int  # Of the extended shard.
     own: slice  # Where the shard lies in it.
-    lent: list[Piece]  # Rows of the shard.
-    borrowed: list[Piece]  # Rows of the extended shard.
+    lent: list[Transfer]  # Rows of the shard.
+    borrowed: list[Transfer]  # Rows of the extended shard.
 
 
-def plan(lengths: Sequence[int], rank: int, reaches: Sequence[Reach]) -> Halo:
+def plan(lengths: Sequence[int], rank: int, reaches: Sequence[HeadReach]) -> Halo:
     """Work out what `rank` sends and receives, given the length of every rank's shard."""
     edges = [0, *itertools.accumulate(lengths)]
     shards = [range(start, stop) for start, stop in itertools.pairwise(edges)]
     mine = shards[rank]
 
-    def reached(shard: range, reach: Reach) -> range:
+    def reached(shard: range, reach: HeadReach) -> range:
         if not shard:
             return shard
         return range(max(shard.start - reach.before, 0), min(shard.stop + reach.after, edges[-1]))
 
-    def pieces(other: int, owner: range, reader: range, origin: int) -> Iterator[Piece]:
+    def transfers(other: int, owner: range, reader: range, origin: int) -> Iterator[Transfer]:
         for reach in reaches:
             wanted = reached(reader, reach)
             start, stop = max(wanted.start, owner.start), min(wanted.stop, owner.stop)
             if start < stop:
-                yield Piece(other, reach.heads, slice(start - origin, stop - origin))
+                yield Transfer(other, reach.heads, slice(start - origin, stop - origin))
 
     first = min(reached(mine, reach).start for reach in reaches)
     end = max(reached(mine, reach).stop for reach in reaches)
     halo = Halo(end - first, slice(mine.start - first, mine.stop - first), [], [])
     for other, shard in enumerate(shards):
         if other != rank:
-            halo.lent.extend(pieces(other, owner=mine, reader=shard, origin=mine.start))
-            halo.borrowed.extend(pieces(other, owner=shard, reader=mine, origin=first))
+            halo.lent.extend(transfers(other, owner=mine, reader=shard, origin=mine.start))
+            halo.borrowed.extend(transfers(other, owner=shard, reader=mine, origin=first))
     return halo
 
 
@@ -82,8 +82,8 @@ class _Extend(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.group, ctx.halo = group, halo
         extended = tuple(_surround_with_zeros(shard, halo) for shard in shards)
-        for index, piece, rows in _trade(group, shards, halo.lent, halo.borrowed):
-            piece.of(extended[index]).copy_(rows)
+        for index, transfer, rows in _trade(group, shards, halo.lent, halo.borrowed):
+            transfer.of(extended[index]).copy_(rows)
         return extended
 
     @staticmethod
@@ -93,8 +93,8 @@ class _Extend(torch.autograd.Function):
         wanted = list(itertools.compress(extended, needed))
         gradients = [gradient[:, :, halo.own].clone() for gradient in wanted]
         # Added in the order of the ranks, not of arrival, so that the bits repeat.
-        for index, piece, rows in _trade(ctx.group, wanted, halo.borrowed, halo.lent):
-            piece.of(gradients[index]).add_(rows)
+        for index, transfer, rows in _trade(ctx.group, wanted, halo.borrowed, halo.lent):
+            transfer.of(gradients[index]).add_(rows)
         return None, None, *(gradients.pop(0) if need else None for need in needed)
 
 
@@ -108,25 +108,30 @@ def _surround_with_zeros(shard: Tensor, halo: Halo) -> Tensor:
 
 
 def _trade(
-    group: dist.ProcessGroup, tensors: Sequence[Tensor], send: list[Piece], receive: list[Piece]
-) -> list[tuple[int, Piece, Tensor]]:
-    """Send pieces of each tensor. Return (index of the tensor, piece, rows) for those received."""
+    group: dist.ProcessGroup,
+    tensors: Sequence[Tensor],
+    send: list[Transfer],
+    receive: list[Transfer],
+) -> list[tuple[int, Transfer, Tensor]]:
+    """Send parts of each tensor. Return (index of the tensor, transfer, rows) for each received."""
     device = tensors[0].device
     carrier = _wire.carrier(group, device)
     outgoing = [
-        (piece.rank, piece.of(tensor).to(carrier).contiguous())
+        (transfer.rank, transfer.of(tensor).to(carrier).contiguous())
         for tensor in tensors
-        for piece in send
+        for transfer in send
     ]
     received = [
-        (index, piece, _empty_piece(tensor, piece, carrier))
+        (index, transfer, _buffer_for(tensor, transfer, carrier))
         for index, tensor in enumerate(tensors)
-        for piece in receive
+        for transfer in receive
     ]
-    _wire.exchange(group, outgoing, [(piece.rank, rows) for _, piece, rows in received])
-    return [(index, piece, rows.to(device)) for index, piece, rows in received]
+    _wire.exchange(group, outgoing, [(transfer.rank, rows) for _, transfer, rows in received])
+    return [(index, transfer, rows.to(device)) for index, transfer, rows in received]
 
 
-def _empty_piece(like: Tensor, piece: Piece, device: torch.device) -> Tensor:
-    batch, heads, _, size = like[:, piece.heads].shape
-    return like.new_empty((batch, heads, piece.rows.stop - piece.rows.start, size), device=device)
+def _buffer_for(like: Tensor, transfer: Transfer, device: torch.device) -> Tensor:
+    batch, heads, _, size = like[:, transfer.heads].shape
+    return like.new_empty(
+        (batch, heads, transfer.rows.stop - transfer.rows.start, size), device=device
+    )

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longattn.distributed._halo import Reach, plan
+from longattn.distributed._halo import HeadReach, plan
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -13,7 +13,7 @@ from longattn.distributed._halo import Reach, plan
     sides=st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), min_size=1, max_size=3),
 )
 def test_each_head_gets_exactly_the_rows_that_it_reaches(lengths, sides):
-    reaches = [Reach(slice(head, head + 1), *side) for head, side in enumerate(sides)]
+    reaches = [HeadReach(slice(head, head + 1), *side) for head, side in enumerate(sides)]
     whole = torch.arange(sum(lengths)).expand(1, len(sides), -1)
     shards = whole.split(lengths, dim=2)
     halos = [plan(lengths, rank, reaches) for rank in range(len(lengths))]
@@ -21,11 +21,11 @@ def test_each_head_gets_exactly_the_rows_that_it_reaches(lengths, sides):
         extended = torch.full((1, len(sides), halo.length), -1)
         extended[:, :, halo.own] = shards[rank]
         for owner, other in enumerate(halos):
-            sent = [piece.of(shards[owner]) for piece in other.lent if piece.rank == rank]
-            expected = [piece for piece in halo.borrowed if piece.rank == owner]
-            for piece, rows in zip(expected, sent, strict=True):
-                assert piece.of(extended).shape == rows.shape
-                piece.of(extended).copy_(rows)
+            sent = [transfer.of(shards[owner]) for transfer in other.lent if transfer.rank == rank]
+            expected = [transfer for transfer in halo.borrowed if transfer.rank == owner]
+            for transfer, rows in zip(expected, sent, strict=True):
+                assert transfer.of(extended).shape == rows.shape
+                transfer.of(extended).copy_(rows)
 
         queries = shards[rank][0, 0].tolist()
         origin = sum(lengths[:rank]) - halo.own.start
