@@ -1,4 +1,4 @@
-"""The exact version of every package that affects the bytes of a library.
+"""The exact version of every package that affects the bytes of a library or a wheel.
 
 This is the one list of them: the build checks it, the manifest records it, the build back end
 asks pip for it, and `invoke lock` adds the hashes.
@@ -13,17 +13,21 @@ from longattn.compiler.build.errors import BuildError
 TVM = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
 #: The host's C and C++ compiler, its linker, and the glibc interface that they build against.
 HOST = {"ziglang": "0.17.1"}
+#: A CUDA library embeds it, and a wheel carries its licence, with any toolkit.
+CUDA_RUNTIME = {"nvidia-cuda-runtime": "13.0.96"}
 NVCC = {
     "nvidia-cuda-cccl": "13.0.85",
     "nvidia-cuda-crt": "13.0.88",
     "nvidia-cuda-nvcc": "13.0.88",
-    "nvidia-cuda-runtime": "13.0.96",
+    **CUDA_RUNTIME,
     "nvidia-nvvm": "13.0.88",
 }
+#: These write a wheel's metadata.
+METADATA = {"packaging": "26.4", "pyproject-metadata": "0.12.1"}
 #: The rest only read libraries, for the audit.
 ELF_READER = {"pyelftools": "0.33"}
 DISASSEMBLERS = {"nvidia-cuda-cuobjdump": "13.2.51", "nvidia-cuda-nvdisasm": "13.2.51"}
-EVERYTHING = TVM | HOST | NVCC | ELF_READER | DISASSEMBLERS
+EVERYTHING = TVM | HOST | NVCC | METADATA | ELF_READER | DISASSEMBLERS
 
 
 def requirements(pins: Mapping[str, str]) -> list[str]:

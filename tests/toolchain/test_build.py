@@ -103,7 +103,7 @@ def test_a_damaged_cache_entry_is_made_again(built, project):
 def test_a_source_archive_builds_the_same_wheel(built, project, tmp_path):
     def call_backend(hook, folder):
         settings = {"target": BASELINE}
-        code = f"from longattn.compiler import backend; backend.{hook}('dist', {settings})"
+        code = f"from longattn.compiler.build import backend; backend.{hook}('dist', {settings})"
         environment = project.environment() | {"PYTHONPATH": str(folder)}
         subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, check=True)
 

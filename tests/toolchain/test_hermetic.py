@@ -63,7 +63,7 @@ assert registered() == before
 def test_the_process_that_asks_for_a_build_never_imports_tvm(tmp_path):
     code = f"""
 import sys
-from longattn.compiler import backend
+from longattn.compiler.build import backend
 backend.build_wheel({str(tmp_path)!r}, {{"target": {BASELINE!r}, "only": "tiled_forward_float32"}})
 assert "tvm" not in sys.modules
 """

@@ -13,11 +13,13 @@ from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
+from packaging.metadata import Metadata
 from support.project import CHECKOUT
 
 from longattn._spec.manifest import Manifest
 from longattn._spec.targets import CPU_TARGETS, CUDA
 from longattn.compiler import pins
+from longattn.compiler.build import backend, metadata
 from longattn.compiler.build.cache import sha256
 from longattn.compiler.build.targets import Cpu
 from longattn.compiler.build.wheel import DIST_INFO, KERNELS
@@ -62,10 +64,33 @@ def test_the_record_has_the_hash_of_every_member(members):
 
 def test_it_holds_one_package_and_depends_on_two(path, members):
     assert {name.split("/")[0] for name in members} == {"longattn", DIST_INFO}
-    metadata = members[f"{DIST_INFO}/METADATA"].decode().partition("\n\n")[0]
-    required = re.findall(r"(?m)^Requires-Dist: ([\w-]+)[^;\n]*$", metadata)
-    assert required == ["torch", "apache-tvm-ffi"]
+    required = Metadata.from_email(members[f"{DIST_INFO}/METADATA"]).requires_dist
+    assert [each.name for each in required if not each.marker] == ["torch", "apache-tvm-ffi"]
     assert path.stat().st_size < 40e6
+
+
+def test_it_declares_and_holds_the_licence_of_the_cuda_runtime(members):
+    declared = Metadata.from_email(members[f"{DIST_INFO}/METADATA"])
+    assert declared.license_expression == "Apache-2.0 AND LicenseRef-NVIDIA-Proprietary"
+    ours, nvidias = (members[f"{DIST_INFO}/licenses/{name}"] for name in declared.license_files)
+    assert b"Apache License" in ours and b"libcudart_static.a" in nvidias
+
+
+@pytest.mark.parametrize("cuda", ["true", "false"])
+def test_pip_is_told_of_that_licence_only_where_cuda_is_built(tmp_path, cuda):
+    folder = backend.prepare_metadata_for_build_wheel(str(tmp_path), {"cuda": cuda})
+    text = (tmp_path / folder / "METADATA").read_bytes()
+    assert (b"NVIDIA" in text.partition(b"\n\n")[0]) == (cuda == "true")
+
+
+def test_every_field_of_the_project_reaches_the_metadata(monkeypatch):
+    files = metadata.project_files()
+    files["pyproject.toml"] += b'[project.urls]\nSource = "https://example.invalid/source"\n'
+    monkeypatch.setattr(metadata, "project_files", lambda: files)
+    for text in (metadata.for_wheel(cuda=False)["METADATA"], metadata.for_sdist()["PKG-INFO"]):
+        declared = Metadata.from_email(text)
+        assert declared.project_urls == {"Source": "https://example.invalid/source"}
+        assert "Operating System :: POSIX :: Linux" in declared.classifiers
 
 
 def test_it_has_every_kernel_of_every_target_and_no_other_library(members, manifest):

@@ -17,7 +17,7 @@ if sys.platform != "linux":
 
 from longattn.compiler import pins
 from longattn.compiler.build import driver, options, wheel
-from longattn.compiler.build.cache import FOLDER_VARIABLE, Cache
+from longattn.compiler.build.cache import FOLDER_VARIABLE, Cache, write_atomically
 from longattn.compiler.build.errors import exit_on_failure
 
 ConfigSettings = Mapping[str, str | list[str]] | None
@@ -27,19 +27,18 @@ _SWITCH_VALUES = {"true": True, "1": True, "false": False, "0": False}
 
 def get_requires_for_build_wheel(config_settings: ConfigSettings = None) -> list[str]:
     chosen = _parse(config_settings)
-    needed = pins.TVM | pins.HOST | pins.ELF_READER
+    needed = pins.TVM | pins.HOST | pins.METADATA | pins.ELF_READER
     if options.wants_cuda(chosen):
-        needed |= pins.DISASSEMBLERS | ({} if chosen.cuda_home else pins.NVCC)
+        needed |= pins.DISASSEMBLERS | (pins.CUDA_RUNTIME if chosen.cuda_home else pins.NVCC)
     return pins.requirements(needed)
 
 
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: ConfigSettings = None
 ) -> str:
-    for name, data in wheel.dist_info(platform.machine()).items():
-        path = Path(metadata_directory, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+    with exit_on_failure():
+        for name, data in wheel.dist_info(platform.machine(), _has_cuda(config_settings)).items():
+            write_atomically(Path(metadata_directory, name), data)
     return wheel.DIST_INFO
 
 
@@ -50,6 +49,10 @@ def build_wheel(
 ) -> str:
     with exit_on_failure():
         return wheel.write_wheel(_kernels(config_settings), Path(wheel_directory)).name
+
+
+def get_requires_for_build_sdist(config_settings: ConfigSettings = None) -> list[str]:
+    return pins.requirements(pins.METADATA)
 
 
 def build_sdist(sdist_directory: str, config_settings: ConfigSettings = None) -> str:
@@ -69,7 +72,12 @@ def build_editable(
     with exit_on_failure():
         driver.write_folder(_kernels(config_settings), wheel.ROOT / wheel.KERNELS)
         pointer = {"longattn.pth": os.fsencode(wheel.ROOT) + b"\n"}
-        return wheel.pack(pointer, platform.machine(), Path(wheel_directory)).name
+        cuda = _has_cuda(config_settings)
+        return wheel.pack(pointer, platform.machine(), cuda, Path(wheel_directory)).name
+
+
+def _has_cuda(config_settings: ConfigSettings) -> bool:
+    return options.wants_cuda(_parse(config_settings))
 
 
 def _kernels(config_settings: ConfigSettings) -> dict[str, bytes]:

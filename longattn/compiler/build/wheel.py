@@ -4,15 +4,15 @@ import base64
 import gzip
 import hashlib
 import io
-import sys
 import tarfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from longattn._spec.manifest import MANIFEST_FILE, Manifest
+from longattn._spec.targets import CUDA
 from longattn._version import __version__
+from longattn.compiler.build import metadata
 from longattn.compiler.build.cache import write_atomically
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.build.sources import PACKAGE
@@ -23,7 +23,6 @@ STEM = f"longattn-{__version__}"
 DIST_INFO = f"{STEM}.dist-info"
 KERNELS = "longattn/_kernels"
 
-_PROJECT_FILES = ("pyproject.toml", "README.md", "LICENSE")
 _SOURCE_SUFFIXES = (".py", ".c", ".h", ".json", ".typed")
 _EPOCH = (1980, 1, 1, 0, 0, 0)  # The earliest date that a zip file can hold.
 _EPOCH_SECONDS = 315532800
@@ -48,12 +47,13 @@ def write_wheel(kernels: Mapping[str, bytes], folder: Path) -> Path:
             f"A wheel is for one processor family, got targets for {machines}. Build one for each."
         )
     built = {f"{KERNELS}/{name}": data for name, data in kernels.items()}
-    return pack(_package_files() | built, machines[0], folder)
+    cuda = any(library.target == CUDA for library in manifest.libraries)
+    return pack(_package_files() | built, machines[0], cuda, folder)
 
 
-def pack(files: Mapping[str, bytes], machine: str, folder: Path) -> Path:
+def pack(files: Mapping[str, bytes], machine: str, cuda: bool, folder: Path) -> Path:
     """Write a wheel of these files, and the project's metadata."""
-    members = dict(sorted(files.items())) | dist_info(machine)
+    members = dict(sorted(files.items())) | dist_info(machine, cuda)
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in members.items()]
     members[f"{DIST_INFO}/RECORD"] = "".join([*record, f"{DIST_INFO}/RECORD,,\n"]).encode()
 
@@ -71,8 +71,7 @@ def pack(files: Mapping[str, bytes], machine: str, folder: Path) -> Path:
 
 def write_sdist(folder: Path) -> Path:
     """Write the archive of all that a wheel is built from."""
-    files = _package_files() | {name: _project_file(name) for name in _PROJECT_FILES}
-    files["PKG-INFO"] = _metadata()
+    files = _package_files() | metadata.for_sdist()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT) as archive:
         for name, data in sorted(files.items()):
@@ -91,15 +90,12 @@ def differing_members(first: Path, second: Path) -> list[str]:
     return sorted({name for name, _ in ones ^ others} - {f"{DIST_INFO}/RECORD"})
 
 
-def dist_info(machine: str) -> dict[str, bytes]:
+def dist_info(machine: str, cuda: bool) -> dict[str, bytes]:
     wheel = (
         f"Wheel-Version: 1.0\nGenerator: longattn\nRoot-Is-Purelib: false\nTag: {tag(machine)}\n"
     )
-    return {
-        f"{DIST_INFO}/METADATA": _metadata(),
-        f"{DIST_INFO}/WHEEL": wheel.encode(),
-        f"{DIST_INFO}/licenses/LICENSE": _project_file("LICENSE"),
-    }
+    files = metadata.for_wheel(cuda) | {"WHEEL": wheel.encode()}
+    return {f"{DIST_INFO}/{name}": data for name, data in sorted(files.items())}
 
 
 def _package_files() -> dict[str, bytes]:
@@ -110,38 +106,6 @@ def _package_files() -> dict[str, bytes]:
         if is_source and not name.startswith(f"{KERNELS}/") and "/." not in name:
             files[name] = path.read_bytes()
     return files
-
-
-def _project_file(name: str) -> bytes:
-    if not (ROOT / name).is_file():
-        raise BuildError(f"A wheel is built from a checkout, and {ROOT} has no {name}.")
-    return (ROOT / name).read_bytes()
-
-
-def _metadata() -> bytes:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    project = tomllib.loads(_project_file("pyproject.toml").decode())["project"]
-    header = "".join(f"{field}: {value}\n" for field, value in _fields(project))
-    return f"{header}\n".encode() + _project_file(project["readme"])
-
-
-def _fields(project: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Metadata-Version", "2.4"
-    yield "Name", project["name"]
-    yield "Version", __version__
-    yield "Summary", project["description"]
-    yield "License-Expression", project["license"]
-    yield "License-File", "LICENSE"
-    yield "Requires-Python", project["requires-python"]
-    yield from (("Requires-Dist", requirement) for requirement in project["dependencies"])
-    for extra, requirements in project.get("optional-dependencies", {}).items():
-        yield "Provides-Extra", extra
-        yield from (("Requires-Dist", f'{line}; extra == "{extra}"') for line in requirements)
-    yield "Description-Content-Type", "text/markdown"
 
 
 def _digest(data: bytes) -> str:
