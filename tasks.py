@@ -6,27 +6,31 @@ from pathlib import Path
 from invoke.context import Context
 from invoke.tasks import task
 
-from devtasks import building, engines, host, requirements, testing, venvs
+from devtasks import building, engines, host, paths, requirements, testing, venvs
 from devtasks import repro as reproducibility
-from longattn.compiler.build.cache import FOLDER_VARIABLE
 
 #: With any default but None, invoke would not collect a repeated flag in a list.
 Repeated = list[str] | None
 
 _ENGINE = {"engine": "docker or local. Default: Docker where an engine answers."}
 _WHEEL = {"wheel": "Use this wheel, and build none."}
+_EMITTED = ("tir", "llvm", "asm", "cuda", "ptx")
 _SELECTION = {
     "target": "Build only this target: avx512, avx2, sse2, neon or cuda. Repeatable.",
     "only": "Build only the kernels that match this glob. Repeatable.",
 }
 
 
-@task(help=_ENGINE)
-def image(c: Context, engine: str | None = None) -> None:
+@task(help=_ENGINE | {"test": "Also build the test image, which has torch (the default)."})
+def image(c: Context, engine: str | None = None, test: bool = True) -> None:
     """Build the toolchain and test images (or venvs), unless they are up to date."""
     chosen = engines.choose(engine)
-    with chosen.toolchain([]), chosen.test([], engines.Runtime()):
-        host.say("the toolchain and the test environment are up to date")
+    with chosen.toolchain([]):
+        engines.tag_toolchain(chosen)
+        host.say("the toolchain is up to date")
+    if test:
+        with chosen.test([], engines.Runtime()):
+            host.say("the test environment is up to date")
 
 
 @task(help={"upgrade": "Also move the packages that are not pinned to their newest versions."})
@@ -44,7 +48,10 @@ def lock(c: Context, upgrade: bool = False) -> None:
         "cuda": "Include the CUDA kernels (the default, unless --target is given).",
         "cuda_arch": "Add machine code for a GPU architecture, such as sm_120. Repeatable.",
         "cuda_home": "Use the CUDA toolkit in this folder, not the pinned one.",
-        "kernel": "Add the kernel of your own that is in this file. Repeatable.",
+        "kernel": "Add the kernels of your own that are in this file. Repeatable.",
+        "package": "Write an importable package of the --kernel files here, and no wheel.",
+        "emit": f"Write the generated code, and no wheel: {', '.join(_EMITTED)}.",
+        "output": "The folder for --emit. Default: build/emit.",
         "tuning": "Apply this tuning record after the committed ones. Repeatable.",
         "jobs": "How many kernels to compile at once. Default: one for each core.",
     },
@@ -60,25 +67,58 @@ def build(
     kernel: Repeated = None,
     tuning: Repeated = None,
     jobs: str | None = None,
+    package: str | None = None,
+    emit: str | None = None,
+    output: str | None = None,
 ) -> None:
-    """Compile the kernels that changed, and write the wheel to dist/."""
-    toolkit = [host.existing_folder(cuda_home)] if cuda_home else []
-    flags = building.flags(target=target, only=only, cuda_arch=cuda_arch, jobs=jobs)
-    flags += building.flags(cuda_home=[str(folder) for folder in toolkit])
-    flags += ["--cuda"] * (cuda and not target)
-    kernels, records = (list(map(host.existing_file, names or ())) for names in (kernel, tuning))
-    flags += building.flags(kernel=list(map(str, kernels)), tuning=list(map(str, records)))
-    outside = [file.parent for file in kernels + records if not file.is_relative_to(host.ROOT)]
-    building.build_wheel(engines.choose(engine), flags, toolkit + outside)
+    """Compile the kernels that changed, and write the wheel to dist/, or a package of your own."""
+    _check_outputs(kernel, package, emit, output)
+    own = bool(package or emit)
+    toolkit = [paths.existing_folder(cuda_home, own)] if cuda_home else []
+    kernels = [paths.existing_file(name, own) for name in kernel or ()]
+    records = [paths.existing_file(name, own) for name in tuning or ()]
+    settings = building.flags(cuda_arch=cuda_arch, jobs=jobs, cuda_home=toolkit, tuning=records)
+    flags = [*building.flags(target=target, only=only, kernel=kernels), *settings]
+    flags += ["--cuda"] * (cuda and not target and not emit)
+    inputs = toolkit + [file.parent for file in kernels + records]
+    chosen = engines.choose(engine)
+    if emit:
+        folder = paths.output_folder(output) if output else host.BUILD / "emit"
+        retry = [*settings, f"--emit={emit}", f"--output={folder}"]
+        building.write_folder(chosen, ["emit", emit, *flags], inputs, retry, folder)
+    elif package:
+        retry = [*settings, f"--package={host.BUILD / 'retry'}"]  # The user's package stays whole.
+        folder = paths.output_folder(package)
+        building.write_folder(chosen, ["package", *flags], inputs, retry, folder)
+    else:
+        building.build_wheel(chosen, flags, inputs, settings)
+
+
+def _check_outputs(
+    kernel: Repeated, package: str | None, emit: str | None, output: str | None
+) -> None:
+    if emit is not None and emit not in _EMITTED:
+        raise host.TaskError(f"--emit takes one of {', '.join(_EMITTED)}, got {emit!r}.")
+    if package is not None and not (package and kernel):
+        raise host.TaskError("--package takes a folder, and needs at least one --kernel FILE.")
+    if package and emit:
+        raise host.TaskError("--package and --emit are separate builds. Run one after the other.")
+    if output and not emit:
+        raise host.TaskError("--output is the folder for --emit. A package's is --package DIR.")
+
+
+@task(help={"file": "A file of kernels, with their torch references."})
+def check(c: Context, file: str) -> None:
+    """Check your own kernels on awkward sizes and strides. Flags go after `--`."""
+    path = paths.existing_file(file, caller_first=True)
+    building.run_from_source("check", [str(path), *host.passed_through()], paths.CALLER)
 
 
 @task
 def tune(c: Context) -> None:
     """Search tiles on this machine. A pattern and flags go after `--`: try `-- --help`."""
-    variables = {"PYTHONPATH": str(host.ROOT), FOLDER_VARIABLE: str(building.cache_folder())}
-    command = ["python", "-m", "longattn", "tune", *host.passed_through()]
-    if status := venvs.develop().run(command, Path.cwd(), variables):
-        raise host.TaskError(f"The tuner stopped with status {status}. The reason is above.")
+    arguments = host.passed_through()
+    building.run_from_source("tune", arguments, paths.working_folder(arguments, Path.cwd()))
 
 
 @task(
@@ -124,11 +164,16 @@ def repro(
     reproducibility.check(engines.choose(engine), flags)
 
 
-@task(help=_ENGINE)
-def shell(c: Context, engine: str | None = None) -> None:
+@task(help=_ENGINE | {"torch": "Have torch too, to run what you build. This is always a venv."})
+def shell(c: Context, engine: str | None = None, torch: bool = False) -> None:
     """Open a shell in the toolchain, with the checkout mounted."""
-    with engines.choose(engine).toolchain([host.ROOT]) as toolchain:
-        toolchain.shell()
+    if torch and engine not in (None, "local"):
+        raise host.TaskError("--torch opens a virtual environment. Leave out --engine.")
+    if torch:
+        venvs.develop().shell(paths.CALLER, building.variables())
+    else:
+        with engines.choose(engine).toolchain([host.ROOT, building.cache_folder()]) as toolchain:
+            toolchain.shell(host.ROOT, building.variables())
 
 
 @task
@@ -145,19 +190,19 @@ def lint(c: Context) -> None:
 def bench(c: Context, engine: str | None = None, wheel: str | None = None) -> None:
     """Benchmark the wheel beside its peers. Suites and flags go after `--`: try `-- --list`."""
     path = building.current_wheel(engine, wheel)
-    building.run_with_wheel(path, "scripts/bench", host.passed_through())
+    building.run_with_wheel(venvs.bench(), path, "scripts/bench", host.passed_through())
 
 
 @task(help=_ENGINE | _WHEEL)
 def demo(c: Context, engine: str | None = None, wheel: str | None = None) -> None:
     """Encode a long text with ModernBERT, beside SDPA. A file and flags go after `--`."""
     path = building.current_wheel(engine, wheel)
-    building.run_with_wheel(path, "scripts/demo.py", host.passed_through())
+    building.run_with_wheel(venvs.develop(), path, "scripts/demo.py", host.passed_through())
 
 
 @task(help={"images": "Also remove the Docker images, which other checkouts may share."})
 def clean(c: Context, images: bool = False) -> None:
-    """Remove the wheel, the kernel cache and the environments under build/."""
+    """Remove the wheel, the kernel cache, the downloads and the environments under build/."""
     for folder in (host.BUILD, host.DIST, host.ROOT / "longattn" / "_kernels"):
         if folder.exists():
             shutil.rmtree(folder)

@@ -1,26 +1,34 @@
 """The build stage, and installing its wheel."""
 
+import os
 import platform
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from devtasks import engines, host, venvs
+from devtasks import engines, host, paths, venvs
 from devtasks.engines import Engine, Environment
 from longattn.compiler.build import wheel
-from longattn.compiler.build.cache import FOLDER_VARIABLE, Cache
+from longattn.compiler.build.cache import FOLDER_VARIABLE
 
-COMMAND = ("python", "-m", "longattn.compiler", "wheel")
+COMPILER = ("python", "-m", "longattn.compiler")
+COMMAND = (*COMPILER, "wheel")
 
 _built: list[Path] = []
 
 
 def cache_folder() -> Path:
-    folder = Cache.default().folder
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or host.BUILD / "cache").resolve()
     folder.mkdir(parents=True, exist_ok=True)  # Or Docker could not mount it.
     return folder
 
 
-def flags(**options: str | int | Sequence[str] | None) -> list[str]:
+def variables() -> dict[str, str]:
+    """Make this checkout's longattn and its cache the ones in use, from any folder."""
+    return {"PYTHONPATH": str(host.ROOT), FOLDER_VARIABLE: str(cache_folder())}
+
+
+def flags(**options: str | int | Sequence[str | Path] | None) -> list[str]:
     """Spell a task's options as the compiler's flags."""
     return [
         f"--{name.replace('_', '-')}={value}"
@@ -29,18 +37,42 @@ def flags(**options: str | int | Sequence[str] | None) -> list[str]:
     ]
 
 
-def build_wheel(engine: Engine, arguments: Sequence[str], inputs: Sequence[Path] = ()) -> Path:
-    """Build into dist/. `inputs` are the folders outside the checkout that the build reads."""
-    cache = cache_folder()
-    folders = list(dict.fromkeys([host.ROOT, cache, *inputs]))
-    with engine.toolchain(folders) as toolchain, host.step("build the wheel"):
-        if toolchain.run([*COMMAND, *arguments], env={FOLDER_VARIABLE: str(cache)}):
-            raise host.TaskError(
-                "The build failed, and dist/ is unchanged. The reason is above; "
-                "`scripts/dev shell` opens the toolchain to look into it."
-            )
+def build_wheel(
+    engine: Engine, arguments: Sequence[str], inputs: Sequence[Path] = (), retry: Sequence[str] = ()
+) -> Path:
+    """Build into dist/. `inputs` are the folders that the build reads."""
+    command = [*COMMAND, *arguments, f"--output={host.DIST}"]
+    _compile(engine, "build the wheel", command, inputs, retry)
     _built.append(host.DIST / wheel.file_name(platform.machine()))
     return _built[-1]
+
+
+def write_folder(
+    engine: Engine,
+    arguments: Sequence[str],
+    inputs: Sequence[Path],
+    retry: Sequence[str],
+    output: Path,
+) -> None:
+    """Run one of the compiler's commands that fill a folder: `package` or `emit`."""
+    command = [*COMPILER, *arguments, f"--output={output}"]
+    with paths.mountable(output):
+        _compile(engine, f"write {output}", command, [*inputs, output], retry)
+
+
+def _compile(
+    engine: Engine, title: str, command: host.Command, folders: Sequence[Path], retry: Sequence[str]
+) -> None:
+    """`retry` are the flags with which `build` would compile a kernel that fails here."""
+    outside = [folder for folder in folders if not folder.is_relative_to(host.ROOT)]
+    mounts = list(dict.fromkeys([host.ROOT, cache_folder(), *outside]))
+    env = variables()
+    if host.TOOLCHAIN_VARIABLE not in os.environ:  # Or the compiler's own command line serves.
+        task = [str(host.ROOT / "scripts" / "dev"), "build", f"--engine={engine.name}", *retry]
+        env["LONGATTN_COMMAND"] = shlex.join(task)
+    with engine.toolchain(mounts) as toolchain, host.step(title):
+        if toolchain.run(command, env=env):
+            raise host.TaskError("The build failed. The reason is above.")
 
 
 def current_wheel(engine: str | None, chosen: str | None = None) -> Path:
@@ -50,9 +82,9 @@ def current_wheel(engine: str | None, chosen: str | None = None) -> Path:
     """
     if chosen is None:
         return _built[-1] if _built else build_wheel(engines.choose(engine), ["--cuda"])
-    if not Path(chosen).is_file():
+    if not (Path(chosen).is_file() or (paths.CALLER / chosen).is_file()):
         raise host.TaskError(f"There is no wheel at {chosen}. `scripts/dev build` makes one.")
-    return Path(chosen).resolve()
+    return paths.existing_file(chosen)
 
 
 def install(environment: Environment, path: Path) -> None:
@@ -63,10 +95,19 @@ def install(environment: Environment, path: Path) -> None:
         raise host.TaskError(f"Cannot install {path.name}. Is it for this machine?")
 
 
-def run_with_wheel(path: Path, script: str, arguments: Sequence[str]) -> None:
+def run_with_wheel(
+    environment: venvs.Venv, path: Path, script: str, arguments: Sequence[str]
+) -> None:
     """Run one of scripts/ on the host, where the network and a C++ compiler are."""
-    environment = venvs.develop()
     install(environment, path)
+    folder = paths.working_folder(arguments, host.ROOT)
     with host.step(f"run {script}"):
-        if status := environment.run(["python", host.ROOT / script, *arguments]):
+        if status := environment.run(["python", host.ROOT / script, *arguments], folder):
             raise host.TaskError(f"{script} failed with status {status}. The reason is above.")
+
+
+def run_from_source(command: str, arguments: Sequence[str], folder: Path) -> None:
+    """Run one of `python -m longattn`'s commands that need both torch and the toolchain."""
+    full = ["python", "-m", "longattn", command, *arguments]
+    if status := venvs.develop().run(full, folder, variables()):
+        raise host.TaskError(f"`{command}` stopped with status {status}. The reason is above.")

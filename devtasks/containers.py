@@ -35,21 +35,30 @@ class Container:
             time.sleep(0.05)
         return state["ExitCode"]
 
-    def shell(self) -> int:
+    def shell(self, cwd: Path, env: Mapping[str, str]) -> int:
         """Hand the terminal to Docker's own client, which knows how to drive one."""
-        flags = "-it" if sys.stdin.isatty() else "-i"
-        return host.call(["docker", "exec", flags, f"--workdir={host.ROOT}", self.id, "bash"])
+        flags = ["-it" if sys.stdin.isatty() else "-i", f"--workdir={cwd}"]
+        flags += [f"--env={name}={value}" for name, value in env.items()]
+        return host.call(["docker", "exec", *flags, self.id, "bash"])
 
 
 @contextlib.contextmanager
 def start(
-    client: Any, image: str, folders: Sequence[Path], user: int | None = None, gpu: bool = False
+    client: Any,
+    image: str,
+    folders: Sequence[Path],
+    user: int | None = None,
+    gpu: bool = False,
+    to_commit: bool = False,
 ) -> Iterator[Container]:
     """Start a container that sees each of the host's `folders` under its own path.
 
     Its first process only reads an input that we hold open. However this process ends, SIGKILL
     included, that input closes, the container stops, and the engine removes it.
     """
+    security = " ".join(client.info().get("SecurityOptions") or ())
+    # Under a rootless engine, user 0 is the caller.
+    caller = "0:0" if "rootless" in security else f"{os.getuid()}:{os.getgid()}"
     _remove_stillborn(client)
     api = client.api
     settings = api.create_host_config(
@@ -59,12 +68,16 @@ def start(
         init=True,
         shm_size="1g",  # DataLoader workers pass tensors through shared memory.
         device_requests=[DeviceRequest(count=-1, capabilities=[["gpu"]])] if gpu else None,
+        # SELinux denies the mounts, and the other remedy, `:z`, relabels the user's folders.
+        security_opt=["label=disable"] if "selinux" in security else None,
+        # A remapped user could not write to them. But an image can hold only remapped owners.
+        userns_mode="host" if "userns" in security and not to_commit else None,
     )
     container = api.create_container(
         image,
         ["cat"],
         stdin_open=True,
-        user=_calling_user(client) if user is None else f"{user}:{user}",
+        user=caller if user is None else f"{user}:{user}",
         environment={"HOME": "/tmp", "USER": "longattn", "PYTHONUNBUFFERED": "1"},
         labels={LABEL: str(host.ROOT)},
         host_config=settings,
@@ -75,11 +88,6 @@ def start(
             yield Container(api, container)
     finally:
         _remove(client, container)
-
-
-def _calling_user(client: Any) -> str:
-    rootless = any("rootless" in option for option in client.info().get("SecurityOptions") or ())
-    return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"  # Rootless, 0 is the caller.
 
 
 def _remove_stillborn(client: Any) -> None:

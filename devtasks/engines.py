@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -22,7 +23,7 @@ class Environment(Protocol):
     ) -> int:
         """Run a command, show its output, and return its exit status."""
 
-    def shell(self) -> int: ...
+    def shell(self, cwd: Path, env: Mapping[str, str]) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -96,41 +97,61 @@ def choose(name: str | None) -> Engine:
     if name == "local" or (name is None and _inside_toolchain()):
         host.say(f"engine: {'this toolchain shell' if _inside_toolchain() else 'local'}")
         return Local()
-    if client := _connect():
-        host.say("engine: docker")
-        return Docker(client)
-    if name == "docker":
-        raise host.TaskError(
-            "No Docker engine answers. Start one and check `docker info`, or pass --engine local."
-        )
-    host.say("engine: local, because no Docker engine answers")
-    return Local()
+    try:
+        client = _connect()
+    except _NoEngine as error:
+        if name == "docker":
+            raise host.TaskError(f"{error} Or pass --engine local.") from error
+        host.say(f"engine: local. {error}")
+        return Local()
+    host.say("engine: docker")
+    return Docker(client)
+
+
+def tag_toolchain(engine: Engine) -> None:
+    if isinstance(engine, Docker):
+        from devtasks import images
+
+        with _explained():
+            images.add_sources(engine.client, images.toolchain(engine.client))
 
 
 def remove_images() -> None:
+    try:
+        client = _connect()
+    except _NoEngine as error:
+        raise host.TaskError(f"No image was removed. {error}") from error
     from devtasks import images
 
-    if (client := _connect()) is None:
-        raise host.TaskError("No Docker engine answers, so no image was removed. Start one.")
     with _explained():
         images.remove_all(client)
 
 
-def _connect() -> Any:
-    """Return a client of the Docker engine, or None if none answers."""
-    if _inside_toolchain():
-        return None
-    import docker.errors
+class _NoEngine(Exception):
+    """Docker is out of reach. The message says why, and what to do."""
 
+
+def _connect() -> Any:
+    if _inside_toolchain():
+        raise _NoEngine("This shell has no Docker engine. Leave it first.")
+    try:
+        import docker.errors
+    except ImportError as error:
+        raise _NoEngine("Docker's SDK is missing. Run `pip install docker`.") from error
     try:
         version = docker.from_env(timeout=10).api.api_version
-    except docker.errors.DockerException:
-        return None
+    except docker.errors.DockerException as error:
+        if "PermissionError" in str(error):  # The SDK keeps only the text of the cause.
+            raise _NoEngine(
+                "You have no permission to use Docker's socket. Join the group that owns it, "
+                "usually `docker`, and log in again."
+            ) from error
+        raise _NoEngine("No Docker engine answers. Start one and check `docker info`.") from error
     return docker.from_env(version=version, timeout=_ENGINE_TIMEOUT_SECONDS)
 
 
 def _inside_toolchain() -> bool:
-    return "LONGATTN_TOOLCHAIN" in os.environ
+    return host.TOOLCHAIN_VARIABLE in os.environ
 
 
 @contextlib.contextmanager
@@ -140,7 +161,7 @@ def _explained(gpu: bool = False) -> Iterator[None]:
     try:
         yield
     except docker.errors.APIError as error:
-        if gpu:
+        if gpu and re.search("gpu|nvidia", str(error.explanation), re.IGNORECASE):
             raise host.TaskError(
                 f"GPU stage not run: Docker cannot attach a GPU ({error.explanation}). "
                 "It needs an NVIDIA driver and the NVIDIA Container Toolkit."

@@ -14,9 +14,12 @@ from pathlib import Path
 from invoke.exceptions import Exit
 
 ROOT = Path(__file__).resolve().parents[1]
-BUILD = ROOT / "build"
-DIST = ROOT / "dist"
+#: Where the tasks write. In the toolchain image, the sources at ROOT are not the user's.
+_WORKSPACE = Path(os.environ.get("LONGATTN_WORKSPACE") or ROOT)
+BUILD = _WORKSPACE / "build"
+DIST = _WORKSPACE / "dist"
 DOCKER = ROOT / "docker"
+TOOLCHAIN_VARIABLE = "LONGATTN_TOOLCHAIN"  # Set in the toolchain's image, and in its shells.
 
 Command = Sequence[str | Path]
 
@@ -45,11 +48,16 @@ def step(title: str) -> Iterator[None]:
     say(f"{title}: {time.monotonic() - start:.0f} s")
 
 
+def environment(more: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return the variables for another Python's process."""
+    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
+    return inherited | dict(more or {})
+
+
 def call(command: Command, cwd: Path = ROOT, env: Mapping[str, str] | None = None) -> int:
     """Run a command with more variables in its environment, and return its exit status."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONHOME")}
     try:
-        return subprocess.call(command, cwd=cwd, env=inherited | dict(env or {}))
+        return subprocess.call(command, cwd=cwd, env=environment(env))
     except FileNotFoundError as error:
         raise TaskError(f"Cannot find {error.filename}. Install it, and try again.") from error
 
@@ -58,18 +66,6 @@ def check(command: Command, remedy: str, cwd: Path = ROOT) -> None:
     if status := call(command, cwd):
         shown = shlex.join(map(str, command[:4])) + " ..." * (len(command) > 4)
         raise TaskError(f"`{shown}` failed with status {status}. {remedy}")
-
-
-def existing_folder(name: str) -> Path:
-    if not Path(name).is_dir():
-        raise TaskError(f"There is no folder at {name}. Check the path.")
-    return Path(name).resolve()
-
-
-def existing_file(name: str) -> Path:
-    if not Path(name).is_file():
-        raise TaskError(f"There is no file at {name}. Check the path.")
-    return Path(name).resolve()
 
 
 def passed_through() -> list[str]:

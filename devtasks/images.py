@@ -1,83 +1,193 @@
-"""The toolchain and test images. A tag is a digest of the image's inputs."""
+"""The toolchain and test images. A tag is a digest of the image's inputs, or else `latest`."""
 
+import contextlib
 import functools
+import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import docker.errors
+from docker.credentials.errors import StoreError
+from docker.utils.build import exclude_paths
 
-from devtasks import host
+from devtasks import containers, host
+from devtasks.pip import Python
 from devtasks.requirements import Requirements
 from longattn.compiler.build.cache import make_key, sha256
 
-BASE = "debian@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd"
-BASE_RELEASE = "bookworm"  # The digest is that of debian:bookworm-20250520-slim.
+STABLE = "longattn-toolchain:latest"
+BASE_RELEASE = "bookworm"
 BASE_VARIABLE = "LONGATTN_BASE_IMAGE"
 _BOOTSTRAPPED = "longattn-base:debootstrap"
-_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+_DOCKERFILE = host.ROOT / "Dockerfile"
+_INPUTS_LABEL = "longattn.inputs"
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy", "all_proxy")
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}  # Podman gives Go's names.
 
 
 def toolchain(client: Any) -> str:
-    return _ensure(client, "toolchain", Requirements.read("toolchain.lock"))
+    """Return the image of the tools alone. Tasks mount the sources."""
+    recipe, _ = _split(_DOCKERFILE)
+    requirements = Requirements.read("toolchain.lock")
+    files = _context("docker/toolchain.lock", "docker/stub-libcuda.sh")
+    base = _base(client)
+    tag = _tag(client, "toolchain", base, recipe, requirements, files)
+    with host.exclusive("toolchain-image"):
+        if not _find(client, tag):
+            with host.step(f"build the image {tag}"), _scratch() as scratch:
+                wheels, python = scratch / "wheels", _python(client)
+                requirements.pip(python, python.download(wheels))
+                context = files | {"docker/toolchain.wheels": wheels}
+                _build(client, tag, recipe, context, {"BASE": base, "PIP_NO_INDEX": "1"})
+            add_sources(client, tag)
+    return tag
+
+
+def add_sources(client: Any, tools: str) -> None:
+    """Give the stable tag to what `docker build` would make: these tools and these sources."""
+    recipe = f"FROM {tools}\n{_split(_DOCKERFILE)[1]}"
+    patterns = (host.ROOT / ".dockerignore").read_text().split()
+    seen = _context(*sorted(exclude_paths(str(host.ROOT), patterns)))
+    files = {name: path for name, path in seen.items() if path.is_file()}
+    key = make_key(recipe=recipe, files=_digests(files))
+    previous = _find(client, STABLE)
+    previous_key = previous.labels.get(_INPUTS_LABEL) if previous else None
+    if previous_key != key:
+        with host.step(f"put the sources in {STABLE}"):
+            _build(client, STABLE, f"{recipe}LABEL {_INPUTS_LABEL}={key}\n", files, {})
+        if previous_key and previous.tags == [STABLE]:
+            _discard(client, previous.id)
 
 
 def test(client: Any, torch: str | None = None) -> str:
-    return _ensure(client, "test", Requirements.read("test.txt").with_torch(torch))
+    """Install from a mount. Through a build's context and stages, torch would be copied thrice."""
+    recipe, _ = _split(host.DOCKER / "test" / "Dockerfile")
+    requirements = Requirements.read("test.txt").with_torch(torch)
+    script = host.DOCKER / "test" / "install.sh"
+    base = _base(client)
+    tag = _tag(client, "test", base, recipe, requirements, {script.name: script})
+    with host.exclusive("test-image"):
+        if not _find(client, tag):
+            with host.step(f"build the image {tag}"):
+                wheels = requirements.stock(_python(client))
+                for path in (wheels, *wheels.iterdir()):  # Root may be remapped to a stranger.
+                    path.chmod(path.stat().st_mode | (0o555 if path.is_dir() else 0o444))
+                _build(client, "longattn-base:python", recipe, {}, {"BASE": base})
+                command = ["sh", "-c", script.read_text(), script.name, "--no-index"]
+                command += [f"--find-links={wheels}", *requirements.lines()]
+                _commit(client, tag, "longattn-base:python", command, wheels)
+    return tag
 
 
 def remove_all(client: Any) -> None:
+    with contextlib.suppress(docker.errors.ImageNotFound):
+        client.images.remove(STABLE, force=True)  # First, as it is built on another.
     for name in ("toolchain", "test", "base"):
         for image in client.images.list(f"longattn-{name}"):
             client.images.remove(image.id, force=True)
 
 
-def _ensure(client: Any, name: str, requirements: Requirements) -> str:
-    machine = client.info()["Architecture"]
-    requirements = requirements.for_image(machine)
-    files = {path.name: path for path in (host.DOCKER / name).iterdir() if path.is_file()}
-    base = _base(client)
+def pinned_base(dockerfile: Path = _DOCKERFILE) -> str:
+    return re.findall(r"(?m)^ARG BASE=(\S+)$", dockerfile.read_text())[0]
+
+
+def _split(dockerfile: Path) -> tuple[str, str]:
+    """Return all but the last stage, and the instructions of that one."""
+    before, _, last = dockerfile.read_text().rpartition("\nFROM ")
+    return before + "\n", last.partition("\n")[2]
+
+
+def _context(*names: str) -> dict[str, Path]:
+    return {name: host.ROOT / name for name in names}
+
+
+def _digests(files: Mapping[str, Path]) -> dict[str, str]:
+    return {name: sha256(path.read_bytes()) for name, path in files.items()}
+
+
+def _tag(
+    client: Any,
+    name: str,
+    base: str,
+    recipe: str,
+    requirements: Requirements,
+    files: Mapping[str, Path],
+) -> str:
     key = make_key(
         base=client.images.get(base).id,
-        requirements=requirements.text,
-        files={file: sha256(path.read_bytes()) for file, path in files.items()},
+        recipe=recipe,
+        requirements=requirements.key(),
+        files=_digests(files),
     )
-    tag = f"longattn-{name}:{key[:12]}"
-    with host.exclusive(f"{name}-image"):
-        if not _exists(client, tag):
-            with (
-                host.step(f"build the image {tag}"),
-                tempfile.TemporaryDirectory(dir=host.BUILD) as scratch,
-            ):
-                wheels = Path(scratch, "wheels")
-                requirements.download(machine, wheels)
-                (wheels / "requirements.txt").write_text(requirements.text)
-                _build(client, tag, base, [wheels, *files.values()])
-    return tag
+    return f"longattn-{name}:{key[:12]}"
 
 
-def _build(client: Any, tag: str, base: str, context: Iterable[Path]) -> None:
-    proxies = {name: os.environ[name] for name in _PROXIES if name in os.environ}
-    with tempfile.TemporaryFile(dir=host.BUILD) as file:
+def _python(client: Any) -> Python:
+    name = client.info()["Architecture"]
+    return Python(image_machine=_MACHINES.get(name, name))
+
+
+def _commit(client: Any, tag: str, image: str, command: host.Command, mount: Path) -> None:
+    with containers.start(client, image, [mount], user=0, to_commit=True) as container:
+        if container.run(command, Path("/")):
+            raise host.TaskError(f"Cannot build {tag}. The reason is above.")
+        client.api.commit(container.id, *tag.split(":"), changes='CMD ["bash"]')
+
+
+def _build(
+    client: Any, tag: str, recipe: str, context: Mapping[str, Path], arguments: Mapping[str, str]
+) -> None:
+    with _scratch() as scratch, (scratch / "context.tar").open("w+b") as file:
+        (scratch / "Dockerfile").write_text(recipe)
         with tarfile.open(fileobj=file, mode="w") as archive:
-            for path in context:
-                archive.add(path, path.name, filter=_readable)
+            for name, path in {**context, "Dockerfile": scratch / "Dockerfile"}.items():
+                archive.add(path, name, filter=_readable)
         file.seek(0)
-        events = client.api.build(
-            fileobj=file,
-            custom_context=True,
-            tag=tag,
-            buildargs={"BASE": base, **proxies},
-            network_mode="host",
-            forcerm=True,
-            decode=True,
-        )
-        _follow(events, tag)
+        with _without_credentials(client):
+            events = client.api.build(
+                fileobj=file,
+                custom_context=True,
+                tag=tag,
+                buildargs={**arguments, **_proxies()},
+                network_mode="host",
+                forcerm=True,
+                decode=True,
+            )
+        stages = _follow(events, tag)
+    for image in stages[1:-1]:  # The stage that held the wheels.
+        _discard(client, image)
+
+
+def _proxies() -> dict[str, str]:
+    """Give each in both cases: users set either, and apt reads only the lower."""
+    values = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in _PROXIES}
+    return {key: v for name, v in values.items() if v for key in (name, name.upper())}
+
+
+@contextlib.contextmanager
+def _without_credentials(client: Any) -> Iterator[None]:
+    """The base is here already, yet the SDK would run the credential helper of every registry."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({"auths": {"none.invalid": {}}}, file)  # An empty table counts as not loaded.
+        file.flush()
+        client.api.reload_config(file.name)
+    try:
+        yield
+    finally:
+        client.api.reload_config()
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="image-", dir=host.BUILD) as folder:
+        yield Path(folder)
 
 
 def _readable(member: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -86,36 +196,43 @@ def _readable(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member
 
 
-def _follow(events: Iterable[dict[str, Any]], tag: str) -> None:
-    """Show each step of a build as it starts, and a step's output only if it fails."""
-    output = ""
+def _follow(events: Iterable[dict[str, Any]], tag: str) -> list[str]:
+    """Show each step as it starts, and its output only if it fails. Return each stage's image."""
+    output, stages = "", []
     for event in events:
         text = event.get("stream", "")
-        if text.startswith("Step "):
+        if text.lower().startswith("step "):
             print(text.strip()[:100], flush=True)
             output = ""
         elif "error" in event:
             tail = "\n".join(output.splitlines()[-20:])
             raise host.TaskError(
                 f"Cannot build {tag}: {event['error']}\n{tail}\n"
-                "Check the network and the disk's free space, or pass --engine local."
+                "The step's last lines are above. With --engine local, no image is needed."
             )
+        elif "ID" in event.get("aux", ()):
+            stages.append(event["aux"]["ID"])
         else:
             output += text
+    return stages
+
+
+def _discard(client: Any, image: str) -> None:
+    with contextlib.suppress(docker.errors.APIError):  # Something else may still use it.
+        client.images.remove(image)
 
 
 @functools.cache
 def _base(client: Any) -> str:
     """Return the user's base image, or the pinned one, or a local stand-in for it."""
     chosen = os.environ.get(BASE_VARIABLE)
-    wanted = chosen or BASE
+    wanted = chosen or pinned_base()
     with host.exclusive("base-image"):
-        if _exists(client, wanted):
+        if _find(client, wanted):
             return wanted
-        if chosen or not _exists(client, _BOOTSTRAPPED):
+        if chosen or not _find(client, _BOOTSTRAPPED):
             try:
-                with host.step(f"pull {wanted}"):
-                    client.images.pull(wanted)
+                _pull(client, wanted)
                 return wanted
             except docker.errors.APIError as error:
                 if chosen or os.geteuid() or not shutil.which("debootstrap"):
@@ -127,6 +244,17 @@ def _base(client: Any) -> str:
             _bootstrap(client)
     host.say(f"the pinned base image could not be pulled, so the base is {_BOOTSTRAPPED}")
     return _BOOTSTRAPPED
+
+
+def _pull(client: Any, name: str) -> None:
+    with host.step(f"pull {name}"):
+        try:
+            client.images.pull(name)
+        except docker.errors.APIError:
+            raise
+        except (docker.errors.DockerException, StoreError) as error:
+            host.say(f"pulling without credentials, as Docker's helper failed: {error}")
+            client.images.pull(name, auth_config={})
 
 
 def _bootstrap(client: Any) -> None:
@@ -143,9 +271,8 @@ def _bootstrap(client: Any) -> None:
         client.api.import_image(str(archive), repository, tag)
 
 
-def _exists(client: Any, name: str) -> bool:
+def _find(client: Any, name: str) -> Any:
     try:
-        client.images.get(name)
+        return client.images.get(name)
     except docker.errors.ImageNotFound:
-        return False
-    return True
+        return None

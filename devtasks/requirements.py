@@ -1,5 +1,7 @@
-"""What each environment holds: regenerating the locks, and fetching wheels for an image."""
+"""What each environment holds: fetching its wheels, and regenerating the locks."""
 
+import contextlib
+import os
 import re
 import sys
 import tempfile
@@ -8,12 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtasks import host
+from devtasks.pip import Python
 from longattn.compiler import pins
+from longattn.compiler.build.cache import make_key
 
-IMAGE_PYTHON = "3.11"  # Debian 12's, as is the glibc.
-_IMAGE_GLIBC_MINOR = 36
+TORCH_INDEX_VARIABLE = "LONGATTN_TORCH_INDEX"
 _OLDEST_PYTHON = "3.10"
-PIP_REMEDY = "Check the network, pip's configuration and the disk's free space, and try again."
+_TORCH = re.compile(r"(?m)^torch==\S+")
 
 
 @dataclass(frozen=True)
@@ -31,51 +34,66 @@ class Requirements:
             return self
         if not re.fullmatch(r"[0-9][\w.+]*", version):
             raise host.TaskError(f"--torch takes a version such as 2.10.0, got {version!r}.")
-        return Requirements(re.sub(r"(?m)^torch==\S+", f"torch=={version}", self.text))
+        return Requirements(_TORCH.sub(f"torch=={version}", self.text))
 
-    def for_image(self, machine: str) -> "Requirements":
-        """Resolve the markers for the image. pip would resolve them for the host's Python."""
-        return Requirements("".join(self._lines_for_image(machine)))
+    @property
+    def _torch(self) -> list[str]:
+        return _TORCH.findall(self.text)
 
-    def _lines_for_image(self, machine: str) -> Iterator[str]:
-        from packaging.markers import Marker
+    @property
+    def _torch_index(self) -> str:
+        return os.environ.get(TORCH_INDEX_VARIABLE, "") if self._torch else ""
 
-        image = {
-            "python_version": IMAGE_PYTHON,
-            "python_full_version": f"{IMAGE_PYTHON}.2",
-            "platform_machine": machine,
-        }
-        for line in self.text.replace("\\\n", " ").splitlines():
-            requirement, flag, hashes = line.partition("#")[0].partition("--hash")
-            name, _, marker = requirement.partition(";")
-            if name.strip() and (not marker or Marker(marker).evaluate(image)):
-                yield " ".join(f"{name} {flag}{hashes}".split()) + "\n"
+    def key(self) -> str:
+        """Digest all that decides what is installed."""
+        return make_key(text=self.text, torch_index=self._torch_index)
 
-    def pip(self, python: str | Path, arguments: Sequence[str | Path]) -> None:
+    def lines(self) -> list[str]:
+        """Return the requirements of a file with no hashes, as arguments for pip."""
+        return list(
+            filter(None, (line.partition("#")[0].strip() for line in self.text.split("\n")))
+        )
+
+    def pip(self, python: Python, arguments: Sequence[str | Path]) -> None:
         """Run a pip command on these requirements."""
+        with self.file() as file:
+            python.pip([*arguments, "--requirement", file])
+
+    def install(self, python: Python) -> None:
+        source = [f"--find-links={self.stock(python)}", "--no-index"] if self._torch else []
+        self.pip(python, ["install", "--no-compile", *source])
+
+    def stock(self, python: Python) -> Path:
+        """Fetch what is missing from the folder of wheels that all environments with torch share.
+
+        Each index of torch has a folder of its own, because 2.13.0+cpu would outrank 2.13.0.
+        """
+        folder = host.BUILD / "wheels" / make_key(index=self._torch_index)[:12]
+        folder.mkdir(parents=True, exist_ok=True)
+        # The folder is the cache, and pip's own would hold the gigabytes again.
+        download = [*python.download(folder), "--no-cache-dir"]
+        with host.exclusive("wheels"):
+            if self._torch_index:
+                index = f"--index-url={self._torch_index}"
+                python.pip([*download, index, "--no-deps", *self._torch])
+                download.append(f"--find-links={folder}")
+            self.pip(python, download)
+        return folder
+
+    @contextlib.contextmanager
+    def file(self) -> Iterator[str]:
         with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
             file.write(self.text)
             file.flush()
-            quiet = ["-qq", "--progress-bar=off"] * (not sys.stdout.isatty())
-            flags = ["--only-binary=:all:", "--disable-pip-version-check", *quiet]
-            host.check([python, "-m", "pip", *arguments, *flags, "-r", file.name], PIP_REMEDY)
-
-    def download(self, machine: str, folder: Path) -> None:
-        """Fetch the image's wheels with the user's own pip settings, which no image then holds."""
-        tags = [f"manylinux_2_{minor}" for minor in range(_IMAGE_GLIBC_MINOR, 4, -1)]
-        platforms = [f"--platform={tag}_{machine}" for tag in (*tags, "manylinux2014")]
-        target = [f"--python-version={IMAGE_PYTHON}", *platforms]
-        self.pip(sys.executable, ["download", "--dest", folder, *target])
+            yield file.name
 
 
 def write_locks(upgrade: bool) -> None:
     """Resolve each docker/*.in for every Python and processor, and record the wheels' hashes."""
-    with tempfile.NamedTemporaryFile("w", suffix=".in") as file:
-        file.write("\n".join(pins.requirements(pins.EVERYTHING)))
-        file.flush()
+    with Requirements("\n".join(pins.requirements(pins.EVERYTHING))).file() as file:
         _lock("tasks", [], upgrade)
         # One environment holds the toolchain and the tests' packages, so their versions must agree.
-        _lock("toolchain", [file.name, "--constraint=test.txt"], upgrade)
+        _lock("toolchain", [file, "--constraint=test.txt"], upgrade)
 
 
 def _lock(name: str, more: Sequence[str], upgrade: bool) -> None:

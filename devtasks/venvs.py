@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtasks import host
+from devtasks.pip import Python
 from devtasks.requirements import Requirements
 from longattn.compiler.build.cache import make_key
 
@@ -23,11 +24,18 @@ class Venv:
     def run(
         self, command: host.Command, cwd: Path = host.ROOT, env: Mapping[str, str] | None = None
     ) -> int:
-        path = os.pathsep.join([str(self.folder / "bin"), os.environ.get("PATH", os.defpath)])
-        return host.call(command, cwd, {"PATH": path, **(env or {})})
+        # Packages are installed with no bytecode. If none is kept, every process compiles torch.
+        variables = {"PATH": self._path(), "PYTHONDONTWRITEBYTECODE": "", **(env or {})}
+        return host.call(command, cwd, variables)
 
-    def shell(self) -> int:
-        return self.run([os.environ.get("SHELL", "bash")], env={"LONGATTN_TOOLCHAIN": "local"})
+    def shell(self, cwd: Path, env: Mapping[str, str]) -> int:
+        cuda = self.folder.glob("lib/python3*/site-packages/nvidia/cu13/bin")
+        variables = {**env, "PATH": self._path(*cuda), host.TOOLCHAIN_VARIABLE: "local"}
+        return self.run([os.environ.get("SHELL", "bash")], cwd, variables)
+
+    def _path(self, *more: Path) -> str:
+        folders = [self.folder / "bin", *more, os.environ.get("PATH", os.defpath)]
+        return os.pathsep.join(map(str, folders))
 
 
 def toolchain() -> Venv:
@@ -44,10 +52,27 @@ def develop() -> Venv:
     return _ensure("develop", [Requirements.read(name) for name in names])
 
 
+def bench() -> Venv:
+    """The develop environment with the peers added. One of its own would hold torch again."""
+    environment, peers = develop(), Requirements.read("bench.txt")
+    added = environment.folder / f"peers-{peers.key()[:12]}"
+    with host.exclusive(environment.folder.name):
+        if not added.exists():
+            with host.step("add the benchmarks' peers"):
+                peers.install(Python(environment.folder / "bin" / "python"))
+                added.touch()
+    return environment
+
+
 def _ensure(name: str, contents: Sequence[Requirements], python: str | None = None) -> Venv:
+    if os.environ.get(host.TOOLCHAIN_VARIABLE) == "image":
+        raise host.TaskError(
+            f"This task needs the {name} environment, and the toolchain image has no torch. "
+            "Run it on the host, or in `scripts/dev shell --torch`."
+        )
     python = python or os.path.realpath(sys.executable)
     # The folder is an input because an environment stops working when it is moved.
-    key = make_key(python=python, folder=str(FOLDER), texts=[part.text for part in contents])
+    key = make_key(python=python, folder=str(FOLDER), parts=[part.key() for part in contents])
     folder = FOLDER / f"{name}-{key[:12]}"
     complete = folder / "complete"
     with host.exclusive(folder.name):
@@ -57,6 +82,6 @@ def _ensure(name: str, contents: Sequence[Requirements], python: str | None = No
                 remedy = "On Debian and Ubuntu, install python3-venv."
                 host.check([python, "-m", "venv", folder], remedy)
                 for part in contents:
-                    part.pip(folder / "bin" / "python", ["install", "--no-compile"])
+                    part.install(Python(folder / "bin" / "python"))
                 complete.touch()
     return Venv(folder)

@@ -1,23 +1,20 @@
 # The test stage, which stands for a user's machine: torch and pytest. No TVM and no compiler.
-# `scripts/dev image` builds it, and each test run installs the wheel in a container of its own.
-ARG BASE
-FROM ${BASE}
+# Each test run installs the wheel in a container of its own.
+#
+#   docker build -t longattn-test -f docker/test/Dockerfile .
+ARG BASE=debian@sha256:90522eeb7e5923ee2b871c639059537b30521272f10ca86fdbbbb2b75a8c40cd
 
+FROM ${BASE} AS python
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends python3 python3-venv \
- && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
- && python3 -m venv /opt/venv
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 ENV PATH=/opt/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin
-
-COPY wheels /wheels
-RUN pip install --no-index --no-compile --no-cache-dir --find-links /wheels \
-        --requirement /wheels/requirements.txt \
- && chmod a+w /opt/venv/lib/python3*/site-packages
-
-# A smoke test, which also leaves the bytecode that other users could not write.
-RUN python -c "import hypothesis, pytest, torch._dynamo, transformers.modeling_utils, tvm_ffi" \
- && ! python -c "import tvm" 2>/dev/null \
- && ! command -v cc
-
 ARG BASE
 LABEL org.opencontainers.image.base.name=${BASE}
+
+# In place of this stage, `scripts/dev` runs the script with the host's downloads mounted.
+FROM python
+ARG PIP_INDEX_URL
+ARG PIP_EXTRA_INDEX_URL
+COPY docker/test.txt docker/test/install.sh /opt/setup/
+RUN sh /opt/setup/install.sh --requirement /opt/setup/test.txt

@@ -17,7 +17,7 @@ from invoke.parser import Parser
 from support.project import CHECKOUT
 
 import tasks
-from devtasks import building, containers, images, repro, testing
+from devtasks import building, containers, images, paths, repro, testing
 from devtasks.host import TaskError
 from devtasks.requirements import Requirements
 
@@ -37,6 +37,13 @@ def invoke(*arguments, **variables):
         ("build --engine docker", "No Docker engine answers. Start one"),
         ("build --engine podman", "docker or local, got 'podman'"),
         ("build --cuda-home /nowhere", "no folder at /nowhere"),
+        ("build --package out", "needs at least one --kernel"),
+        ("build --emit sass", "tir, llvm, asm, cuda, ptx, got 'sass'"),
+        ("build --kernel tasks.py --package out --emit tir", "separate builds"),
+        ("build --kernel tasks.py --output out", "--package DIR"),
+        ("build --engine local --kernel tasks.py --package LICENSE", "Cannot make the folder"),
+        ("check absent.py", "no file at absent.py"),
+        ("shell --torch --engine docker", "Leave out --engine"),
         ("test --group unit", "got 'unit'"),
         ("test --engine local --wheel absent.whl", "no wheel at absent.whl"),
         ("test --gpu --engine local --wheel absent.whl", "not run|no wheel"),
@@ -62,10 +69,44 @@ def test_a_task_that_cannot_start_says_why_in_one_line(tmp_path, arguments, expe
 )
 def test_flags_reach_the_compiler_as_they_were_typed(monkeypatch, arguments, flags):
     received = []
-    monkeypatch.setattr(building, "build_wheel", lambda _, flags, inputs: received.extend(flags))
+    monkeypatch.setattr(building, "build_wheel", lambda _, flags, *rest: received.extend(flags))
     command = ["invoke", "build", "--engine=local", *shlex.split(arguments)]
     Program(namespace=Collection.from_module(tasks)).run(command, exit=False)
     assert received == shlex.split(flags)
+
+
+def test_the_tasks_need_only_invoke_and_dockers_sdk_whatever_torch_is_there(tmp_path):
+    for name in ("torch", "tvm", "tvm_ffi", "packaging", "pyproject_metadata", "elftools", "numpy"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    code = "import tasks, devtasks.images"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kernel"),
+    [
+        ("--kernel tasks.py", CHECKOUT / "tasks.py"),
+        ("--kernel mine.py", "mine.py"),
+        ("--kernel tasks.py --package out", "tasks.py"),
+        ("--kernel devtasks/host.py --emit tir", CHECKOUT / "devtasks/host.py"),
+    ],
+)
+def test_a_path_starts_at_the_checkout_or_where_the_user_stands(
+    monkeypatch, tmp_path, arguments, kernel
+):
+    received = []
+    for name in ("tasks.py", "mine.py"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(CHECKOUT)
+    monkeypatch.setattr(paths, "CALLER", tmp_path)
+    monkeypatch.setattr(building, "_compile", lambda _, title, run, *rest: received.extend(run))
+    monkeypatch.setattr(building, "_built", [])
+    command = ["invoke", "build", "--engine=local", *arguments.split()]
+    Program(namespace=Collection.from_module(tasks)).run(command, exit=False)
+    assert f"--kernel={tmp_path / kernel}" in received
+    assert (f"--output={tmp_path / 'out'}" in received) == ("--package" in arguments)
+    assert not (tmp_path / "out").exists()  # Nothing was written to it.
 
 
 def test_every_documented_task_and_flag_exists():
@@ -95,17 +136,6 @@ def test_a_run_passes_only_if_tests_ran_and_none_failed(monkeypatch, statuses, a
         assert not passes
     else:
         assert passes
-
-
-def test_markers_are_resolved_for_the_image_and_not_for_the_host():
-    lock = Requirements(
-        "# A comment.\n"
-        "old==1 ; python_full_version < '3.11' \\\n    --hash=sha256:a\n"
-        "new==2 ; python_full_version == '3.11.*' \\\n    --hash=sha256:b \\\n    --hash=sha256:c\n"
-        "arm==3 ; platform_machine == 'aarch64'  # Why.\n"
-    )
-    assert lock.for_image("x86_64").text == "new==2 --hash=sha256:b --hash=sha256:c\n"
-    assert lock.for_image("aarch64").text.endswith("\narm==3\n")
 
 
 def test_a_failed_pull_gives_the_next_step(monkeypatch):
@@ -177,7 +207,8 @@ def test_a_killed_task_leaves_no_container(client):
 def test_an_image_is_rebuilt_exactly_when_its_inputs_change(client, monkeypatch):
     built = []
     monkeypatch.setattr(images, "_build", lambda client, tag, *_: built.append(tag))
-    monkeypatch.setattr(Requirements, "download", lambda self, machine, folder: folder.mkdir())
+    monkeypatch.setattr(images, "add_sources", lambda client, tools: None)
+    monkeypatch.setattr(Requirements, "pip", lambda *arguments: None)
     current = images.toolchain(client)
     assert built == []
     monkeypatch.setattr(Requirements, "read", lambda name: Requirements("apache-tvm==99\n"))
