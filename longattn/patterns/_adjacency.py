@@ -32,7 +32,7 @@ def adjacency(
     """
     pointers, indices = compress(rows, columns, layers * row_count)
     rows, labels = expand(pointers), indices
-    if layers > 1 and len(indices):
+    if layers > 1 and row_count:
         rows, labels = rows % row_count, rows // row_count * column_count + indices
     transposed_pointers, order = _compressed.group(labels, layers * column_count)
     return Adjacency(pointers, indices, transposed_pointers.int(), rows[order])

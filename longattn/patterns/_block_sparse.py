@@ -1,6 +1,8 @@
 """Attention between chosen blocks of queries and keys."""
 
+import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
-from longattn.patterns import _adjacency, _indices
+from longattn.ops._tracing import frozen
+from longattn.patterns import _adjacency, _entries, _indices
 from longattn.patterns._base import storable
 from longattn.patterns._indexed import IndexedPattern
 
@@ -35,9 +38,10 @@ class BlockSparse(IndexedPattern):
                 "layout must have shape (q_blocks, k_blocks) or (heads, q_blocks, k_blocks), got "
                 f"{tuple(layout.shape)}. One layout serves every batch item."
             )
-        *head, row, column = _indices.visible("layout", layout)
-        rows = head[0] * layout.shape[-2] + row if head else row
-        self._build(rows, column, tuple(layout.shape), block_size, causal)
+        shape = _checked_shape(layout.shape)
+        at = _indices.visible("layout", layout)
+        rows = at[0] * shape[1] + at[1] if len(shape) == 3 else at[0]
+        self._build(rows, at[-1], shape, block_size, causal)
 
     @classmethod
     def bigbird(
@@ -65,23 +69,24 @@ class BlockSparse(IndexedPattern):
         """
         block_size = _indices.whole("block_size", block_size, least=1)
         blocks = -(-_indices.whole("length", length) // block_size)
-        if _indices.whole("window_blocks", window_blocks, least=1) % 2 == 0:
+        window_blocks = _indices.whole("window_blocks", window_blocks, least=1)
+        if window_blocks % 2 == 0:
             raise ValueError(
                 f"window_blocks must be odd, got {window_blocks}. It counts the query's own block "
                 "and as many on each side."
             )
         ends = min(_indices.whole("global_blocks", global_blocks), blocks)
         draws = _indices.whole("random_blocks", random_blocks)
-        layers = () if heads is None else (_indices.whole("heads", heads, least=1),)
+        layers = 1 if heads is None else _indices.whole("heads", heads, least=1)
         generator = random.Random(_indices.whole("seed", seed))
+        settings = blocks, window_blocks // 2, ends, draws, causal
+        _entries.check(layers * _bigbird_entries(*settings))
         rows = [
-            _bigbird_row(row, blocks, window_blocks // 2, ends, draws, causal, generator)
-            for _ in range(heads or 1)
-            for row in range(blocks)
+            _bigbird_row(row, *settings, generator) for _ in range(layers) for row in range(blocks)
         ]
         counts = torch.tensor([len(row) for row in rows], dtype=torch.int64, device="cpu")
         columns = torch.tensor([c for row in rows for c in row], dtype=torch.int64, device="cpu")
-        shape = (*layers, blocks, blocks)
+        shape = (blocks, blocks) if heads is None else (layers, blocks, blocks)
         return cls.__new__(cls)._build(
             torch.repeat_interleave(counts), columns, shape, block_size, causal
         )
@@ -105,7 +110,8 @@ class BlockSparse(IndexedPattern):
 
     def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> Tensor:
         """Return a bool mask on the CPU, (queries, keys) or (heads, queries, keys)."""
-        self._check_fits(_indices.whole("queries", queries), _indices.whole("keys", keys))
+        queries, keys = _indices.whole("queries", queries), _indices.whole("keys", keys)
+        self._check_fits(queries, keys)
         q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
         rows, columns = torch.arange(queries, device="cpu"), torch.arange(keys, device="cpu")
         mask = self.layout[..., rows // self._block_size, :][..., columns // self._block_size]
@@ -123,7 +129,7 @@ class BlockSparse(IndexedPattern):
         self, heads: int, queries: int, keys: int, q_offset: int, device: torch.device
     ) -> Traversal:
         self._check_fits(queries, keys)
-        if self._layers != 1 and self._layers != heads:
+        if self._layers != 1 and self._layers != frozen(heads, "the number of heads"):
             raise ValueError(
                 f"A layout must have one head or one per query head, {heads}, got {self._layers}. "
                 "Build it for this many heads."
@@ -134,7 +140,8 @@ class BlockSparse(IndexedPattern):
 
     def _check_fits(self, queries: int, keys: int) -> None:
         size = self._block_size
-        q_blocks, k_blocks = (queries + size - 1) // size, (keys + size - 1) // size
+        q_blocks = frozen((queries + size - 1) // size, "the number of query blocks")
+        k_blocks = frozen((keys + size - 1) // size, "the number of key blocks")
         if q_blocks != self._shape[-2] or k_blocks != self._shape[-1]:
             raise ValueError(
                 f"{queries} queries and {keys} keys in blocks of {size} need a layout of "
@@ -157,9 +164,10 @@ class BlockSparse(IndexedPattern):
         return {"shape": self._shape, "block_size": self._block_size, "causal": self._causal}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        shape = tuple(_indices.whole("shape", size) for size in state["shape"])
+        shape = tuple(state["shape"])
         if len(shape) not in (2, 3):
             raise ValueError(f"A stored layout has 2 or 3 axes, got {shape}. Build it again.")
+        shape = _checked_shape(shape)
         pointers, columns = _indices.compressed_rows(state["pointers"], state["indices"], shape[-1])
         if len(pointers) != torch.Size(shape[:-1]).numel() + 1:
             raise ValueError(
@@ -168,6 +176,22 @@ class BlockSparse(IndexedPattern):
             )
         rows = _adjacency.expand(pointers)
         self._build(rows, columns, shape, state["block_size"], state["causal"])
+
+
+def _checked_shape(sizes: Sequence[int]) -> tuple[int, ...]:
+    """Return a layout's shape, if the index can hold a pointer for each row and each column."""
+    shape = tuple(_indices.whole("Each size of the layout", size) for size in sizes)
+    _entries.check(math.prod(shape[:-2]) * max(shape[-2:]))
+    return shape
+
+
+def _bigbird_entries(blocks: int, reach: int, ends: int, draws: int, causal: bool) -> int:
+    """Count what `_bigbird_row` lists for all rows of one head, without listing it."""
+    if causal:
+        inner = blocks - ends
+        return ends * (ends + 1) // 2 + inner * ends + _entries.ramp(inner, 1, reach + 1 + draws)
+    inner = max(blocks - 2 * ends, 0)
+    return blocks**2 - inner**2 + _entries.band(inner, reach, draws)
 
 
 def _bigbird_row(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
+from longattn.ops._tracing import frozen
 from longattn.patterns import _adjacency, _indices, _pyramid
 from longattn.patterns._base import storable
 from longattn.patterns._indexed import IndexedPattern
@@ -42,14 +43,11 @@ class Graph(IndexedPattern):
         Each column is (source, target): the target is the query, and it sees the source as a key.
         `queries` defaults to the number of nodes that the edges imply. Pass it if the last nodes
         may have no edge, and both sizes if queries and keys are different sets.
+
+        A repeated edge counts once. PyTorch Geometric's layers count it each time, and so give
+        other results on a graph that has repeats.
         """
-        edges = _indices.integers("edge_index", edge_index)
-        if edges.dim() != 2 or len(edges) != 2:
-            raise ValueError(
-                f"edge_index must have shape (2, edges), got {tuple(edges.shape)}. "
-                "Transpose a list of (source, target) pairs."
-            )
-        _indices.refuse_any("edge_index", edges, edges < 0, "not be negative", "Drop that edge.")
+        edges = _indices.edges("edge_index", edge_index)
         source = _indices.largest("edge_index[0]", edges[0])
         target = _indices.largest("edge_index[1]", edges[1])
         if queries is None:
@@ -71,9 +69,10 @@ class Graph(IndexedPattern):
                 f"mask must have shape (queries, keys), got {tuple(mask.shape)}. "
                 "One graph serves every batch item and head; BlockSparse can differ by head."
             )
+        queries, keys = map(_indices.whole, ("queries", "keys"), mask.shape)
         rows, columns = _indices.visible("mask", mask)
         last = _indices.largest("the columns of mask", columns)
-        return cls.__new__(cls)._build(rows, columns, len(mask), mask.shape[1], last)
+        return cls.__new__(cls)._build(rows, columns, queries, keys, last)
 
     @classmethod
     def pyramid(cls, length: int, strides: Sequence[int], neighbours: int = 3) -> "Graph":
@@ -122,12 +121,12 @@ class Graph(IndexedPattern):
         return Traversal(MAX_LENGTH, MAX_LENGTH, (1,), q_offset, 0, self._index_on(device))
 
     def _check_fits(self, queries: int, keys: int) -> None:
-        if queries != self._queries:
+        if frozen(queries, "the number of queries") != self._queries:
             raise ValueError(
                 f"A Graph serves the length that it was made for, {self._queries} queries, got "
                 f"{queries}. Build one for this length."
             )
-        if self._keys is not None and keys != self._keys:
+        if self._keys is not None and frozen(keys, "the number of keys") != self._keys:
             raise ValueError(
                 f"A Graph serves the length that it was made for, {self._keys} keys, got {keys}. "
                 "Build one for this length."
@@ -138,7 +137,7 @@ class Graph(IndexedPattern):
         index = _indices.table(name, index)
         used = index >= 0
         rows = torch.repeat_interleave(used.sum(dim=1))
-        return self._build(rows, index[used], len(index), keys, _indices.largest(name, index))
+        return self._build(rows, index[used], index.shape[0], keys, _indices.largest(name, index))
 
     def _build(
         self, rows: Tensor, columns: Tensor, queries: int, keys: int | None, last_key: Entry
@@ -147,7 +146,7 @@ class Graph(IndexedPattern):
         self._keys = None if keys is None else _indices.whole("keys", keys)
         self._last_key = last_key
         if self._keys is None:
-            column_count = _implied_count(last_key, len(rows) + queries, "keys")
+            column_count = _implied_count(last_key, len(rows) + self._queries, "keys")
         else:
             _indices.check_below(last_key, self._keys)
             column_count = last_key.value + 1

@@ -1,13 +1,15 @@
 """What the patterns that are driven by an index share: its devices and its stored form."""
 
+import pickle
 from abc import abstractmethod
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from longattn.ops._backends.interface import Adjacency
-from longattn.patterns import _adjacency, _indices
+from longattn.patterns import _adjacency, _entries
 from longattn.patterns._base import Pattern
 
 #: The version of the pickled state.
@@ -22,6 +24,12 @@ class IndexedPattern(Pattern):
     _index: Adjacency
     _copies: dict[str, Adjacency]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Between processes, torch would share the tensors of `__getstate__` by file descriptor.
+        # Those are copies, closed before a spawned child exists, so a pattern travels as bytes.
+        ForkingPickler.register(cls, lambda pattern: (pickle.loads, (pickle.dumps(pattern),)))
+
     def to(self: _Self, device: torch.device | str | int) -> _Self:
         """Copy the index to a device now, and return this pattern.
 
@@ -35,12 +43,7 @@ class IndexedPattern(Pattern):
         self, rows: Tensor, columns: Tensor, row_count: int, column_count: int, layers: int = 1
     ) -> None:
         """Derive the index from checked pairs, as `_adjacency.adjacency` takes them."""
-        entries = max(len(rows), layers * row_count, layers * column_count)
-        if entries > _indices.MAX_ENTRIES:
-            raise ValueError(
-                f"A pattern holds at most {_indices.MAX_ENTRIES} entries, got {entries}. "
-                "Use larger blocks, or split the sequence."
-            )
+        _entries.check(max(len(rows), layers * row_count, layers * column_count))
         # Autograd refuses to save tensors that were made in inference mode.
         with torch.inference_mode(False):
             self._index = _adjacency.adjacency(rows, columns, row_count, column_count, layers)

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _compressed
-
-#: Compressed rows count their entries in 32 bits.
-MAX_ENTRIES = 2**31 - 1
+from longattn.ops._tracing import frozen, recheck
+from longattn.patterns import _entries
 
 
 class Entry(NamedTuple):
@@ -25,6 +24,7 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be a whole number, got {value!r}. Pass an int.")
     number = operator.index(value)
+    frozen(value, name)
     if not least <= number <= MAX_LENGTH:
         raise ValueError(f"{name} must be between {least} and {MAX_LENGTH}, got {number}.")
     return number
@@ -34,7 +34,7 @@ def as_tensor(name: str, data: Any) -> Tensor:
     """Return a tensor, an array or nested lists as a tensor that holds values."""
     if not isinstance(data, Tensor):
         try:
-            data = torch.tensor(_plain(data), device="cpu")
+            data = _converted(data)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"{name} must be a tensor, an array, or lists of equal length, got "
@@ -48,15 +48,20 @@ def as_tensor(name: str, data: Any) -> Tensor:
     return data.detach()
 
 
-def _plain(data: Any) -> Any:
-    """Undo the reversed strides and foreign byte order of a NumPy array, which torch refuses."""
-    if hasattr(getattr(data, "dtype", None), "newbyteorder"):
-        return data.astype(data.dtype.newbyteorder("="), order="C")
-    return data
+def _converted(data: Any) -> Tensor:
+    if not hasattr(getattr(data, "dtype", None), "newbyteorder") or data.ndim == 0:
+        return torch.tensor(data, device="cpu")
+    # Torch refuses a NumPy array's reversed strides and foreign byte order, and fills a broadcast.
+    stored = data[_entries.unexpanded(data.strides)].astype(data.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(stored).expand(data.shape)
 
 
 def integers(name: str, data: Any) -> Tensor:
     """Return indices as a dense int64 tensor, which may be the caller's own."""
+    return _widened(_of_integers(name, data))
+
+
+def _of_integers(name: str, data: Any) -> Tensor:
     tensor = as_tensor(name, data)
     if tensor.dtype == torch.bool or tensor.layout != torch.strided:
         raise TypeError(
@@ -68,9 +73,19 @@ def integers(name: str, data: Any) -> Tensor:
             f"{name} must hold integers, got {tensor.dtype}{_example_of_float(name, tensor)}. "
             "Build it with an integer dtype, or convert it with .long()."
         )
+    return tensor
+
+
+def _widened(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.uint64:  # Values from 2**63 up would turn negative, and so empty.
         return tensor.long().where(tensor.long() >= 0, 2**63 - 1)
     return tensor.long()
+
+
+def _used(slots: Tensor) -> Tensor:
+    return (
+        slots >= 0 if slots.is_signed() else slots.new_ones((), dtype=torch.bool).expand_as(slots)
+    )
 
 
 def _example_of_float(name: str, tensor: Tensor) -> str:
@@ -82,28 +97,47 @@ def _example_of_float(name: str, tensor: Tensor) -> str:
 
 def table(name: str, data: Any) -> Tensor:
     """Return an index table as int64 (queries, slots). A leading axis of size 1 is dropped."""
-    tensor = integers(name, data)
-    if tensor.dim() == 3 and len(tensor) == 1:
+    tensor = _of_integers(name, data)
+    if tensor.dim() == 3 and frozen(tensor.shape[0], f"the leading size of {name}") == 1:
         tensor = tensor[0]
     if tensor.dim() != 2:
         raise ValueError(
             f"{name} must have shape (queries, slots), got {tuple(tensor.shape)}. "
             "One table serves every batch item and head, so pass a single one."
         )
+    whole("queries", len(tensor))
+    _entries.check_marked(tensor, _used)
+    return _widened(tensor)
+
+
+def edges(name: str, data: Any) -> Tensor:
+    """Return an edge list as int64 (2, edges), with no negative node."""
+    tensor = _of_integers(name, data)
+    if tensor.dim() != 2 or frozen(tensor.shape[0], f"the rows of {name}") != 2:
+        raise ValueError(
+            f"{name} must have shape (2, edges), got {tuple(tensor.shape)}. "
+            "Transpose a list of (source, target) pairs."
+        )
+    _entries.check(tensor.shape[1])
+    tensor = _widened(tensor)
+    refuse_any(name, tensor, tensor < 0, "not be negative", "Drop that edge.")
     return tensor
 
 
 def largest(name: str, tensor: Tensor) -> Entry:
     """Return the first of the largest elements, or a value of -1 if there is none."""
-    if tensor.numel() == 0:
+    if frozen(tensor.numel() == 0, f"whether {name} is empty"):
         return Entry(name, -1)
-    at = int(tensor.argmax())
-    return Entry(_place(name, tensor, at), max(int(tensor.flatten()[at]), -1))
+    top, at = tensor.flatten().max(dim=0)
+    value = frozen(top.clamp(min=-1), f"the largest entry of {name}")
+    return Entry(_place(name, tensor, int(at)), value)
 
 
 def check_below(entry: Entry, count: int, what: str = "keys") -> None:
     """Refuse an index that is past the end."""
-    if entry.value >= count:
+    holds = entry.value < count
+    recheck(holds, f"Indices must be below the number of {what}")
+    if not holds:
         raise ValueError(
             f"Indices must be below the number of {what}, {count}, but {entry.place} is "
             f"{entry.value}. Indices count from 0; build them for the length that they are used on."
@@ -112,7 +146,9 @@ def check_below(entry: Entry, count: int, what: str = "keys") -> None:
 
 def refuse_any(name: str, tensor: Tensor, wrong: Tensor, rule: str, remedy: str) -> None:
     """Refuse the first element of `tensor` where `wrong` is set."""
-    if wrong.any():
+    holds = ~wrong.any()
+    recheck(holds, f"{name} must {rule}")
+    if not holds:
         at = int(wrong.flatten().byte().argmax())
         value = tensor.flatten()[at].item()
         raise ValueError(f"{name} must {rule}, but {_place(name, tensor, at)} is {value}. {remedy}")
@@ -122,10 +158,12 @@ def visible(name: str, mask: Tensor) -> Tensor:
     """Return the coordinates, (dimensions, count), of what is set in a dense or sparse mask."""
     remedy = "Pass a bool tensor in which True is visible; for an additive mask, `mask == 0`."
     if mask.layout != torch.strided:
+        stored = mask._values() if mask.is_sparse else mask.values()
+        _entries.check_marked(stored, lambda values: values)
         sparse = mask.to_sparse_coo().coalesce()
-        if sparse.dense_dim() == 0:
-            return sparse.indices()[:, sparse.values() != 0]
-        mask = sparse.to_dense()
+        at = (sparse.values() != 0).nonzero().T  # Its rows after the first are the dense axes.
+        return torch.cat([sparse.indices()[:, at[0]], at[1:]])
+    _entries.check_marked(mask, lambda values: values)
     if mask.dtype != torch.bool:
         refuse_any(name, mask, (mask != 0) & (mask != 1), "hold only 0 and 1", remedy)
     return (mask != 0 if mask.dtype != torch.bool else mask).nonzero().T
@@ -149,6 +187,6 @@ def compressed_rows(
 def _place(name: str, tensor: Tensor, at: int) -> str:
     coordinates = []
     for size in reversed(tensor.shape):
-        at, coordinate = divmod(at, size)
+        at, coordinate = divmod(at, int(size))
         coordinates.append(coordinate)
     return f"{name}{coordinates[::-1]}"

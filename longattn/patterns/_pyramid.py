@@ -1,12 +1,13 @@
 """The index table of a pyramid: a sequence with ever coarser summaries of it."""
 
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from longattn.patterns import _entries
 from longattn.patterns._indices import whole
 
 
@@ -40,9 +41,15 @@ def families(length: int, strides: list[int]) -> tuple[Tensor, Tensor]:
 
 
 def neighbours(length: int, strides: list[int], reach: int) -> Tensor:
-    """Return (nodes, 2 * reach + 1) nodes of the same level, left to right, with -1 for none."""
-    offsets = torch.arange(-reach, reach + 1, device="cpu")
+    """Return (nodes, 2 * reach + 1) nodes of the same level, left to right, with -1 for none.
+
+    A pyramid that no pattern could hold is refused here, so call this first.
+    """
     sizes = level_sizes(length, strides)
+    whole("The pyramid's number of nodes", sum(sizes))
+    children = sum(size for size, above in pairwise(sizes) if above)
+    _entries.check(sum(_entries.band(size, reach) for size in sizes) + 2 * children)
+    offsets = torch.arange(-reach, reach + 1, device="cpu")
     levels = []
     for end, size in zip(accumulate(sizes), sizes, strict=True):
         near = torch.arange(end - size, end, device="cpu")[:, None] + offsets

@@ -9,6 +9,7 @@ from torch import Tensor
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
+from longattn.ops._tracing import frozen
 from longattn.patterns import _indices
 from longattn.patterns._base import Pattern, storable
 
@@ -95,7 +96,7 @@ class Window(Pattern):
     def _traversal(
         self, heads: int, queries: int, keys: int, q_offset: int, device: torch.device
     ) -> Traversal:
-        if len(self._steps) != 1 and len(self._steps) != heads:
+        if len(self._steps) != 1 and len(self._steps) != frozen(heads, "the number of heads"):
             raise ValueError(
                 f"dilation must be one integer or one per query head, {heads}, got "
                 f"{len(self._steps)}. Build the Window for this many heads."
@@ -103,17 +104,26 @@ class Window(Pattern):
         return Traversal(self._before, self._after, self._steps, q_offset)
 
 
+def _integer(name: str, value: Any) -> int:
+    number = _checks.integer(name, value)
+    frozen(value, f"the window's {name}")
+    return number
+
+
 def _reach(name: str, value: Any) -> int | None:
     if value is None:
         return None
-    value = _checks.integer(name, value)
+    value = _integer(name, value)
     if value < 0:
         raise ValueError(f"{name} must not be negative, got {value}. Use None for no bound.")
     return value
 
 
 def _dilation(value: Any) -> int | tuple[int, ...]:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Tensor) and torch.jit.is_tracing():  # `tolist` would go unrecorded.
+        value = value.unbind() if value.dim() else value
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str):
         if not value:
             raise ValueError("dilation must have an entry per head, got none. Use 1 for no gaps.")
@@ -122,7 +132,7 @@ def _dilation(value: Any) -> int | tuple[int, ...]:
 
 
 def _step(name: str, value: Any) -> int:
-    value = _checks.integer(name, value)
+    value = _integer(name, value)
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}. Use 1 for no gaps.")
     return value

@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from support import children
 
 from longattn import BlockSparse, Graph
 
@@ -39,6 +40,42 @@ def test_a_stored_pattern_comes_back_the_same(make, clone):
     restored = clone(pattern)
     assert repr(restored) == repr(pattern)
     assert all(map(torch.equal, index_on(restored, "cpu"), index_on(pattern, "cpu")))
+
+
+SPAWN = """
+import torch, torch.multiprocessing, longattn
+from longattn.compat.pyraformer import PyramidalAttention, get_q_k
+
+def describe(things):
+    patterns, modules, x = things
+    masks = [pattern.to_dense(12, 12).tolist() for pattern in patterns]
+    return masks, [module(x).tolist() for module in modules]
+
+def child(things, queue):
+    queue.put((describe(things), things[0]))
+
+if __name__ == "__main__":
+    indexed = longattn.Graph.pyramid(8, [2]), longattn.BlockSparse.bigbird(12, 2, heads=2)
+    modules = [
+        PyramidalAttention(2, 8, 4, 4, 0.0, False, get_q_k(8, 3, [2])),
+        longattn.BlockSparseLinear.from_linear(torch.nn.Linear(8, 8), 4),
+    ]
+    things = [*indexed, longattn.Window(1, 2)], modules, torch.randn(1, 12, 8)
+    expected = describe(things)
+    context = torch.multiprocessing.get_context("spawn")
+    queue = context.SimpleQueue()
+    process = context.Process(target=child, args=(things, queue))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    described, returned = queue.get()
+    assert described == expected and describe((returned, *things[1:])) == expected
+"""
+
+
+def test_patterns_and_their_modules_reach_a_spawned_process_and_come_back(tmp_path):
+    (tmp_path / "parent.py").write_text(SPAWN)
+    children.run_python(tmp_path / "parent.py")
 
 
 def test_a_pickle_names_no_private_module_and_holds_no_derived_data(make):

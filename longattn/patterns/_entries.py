@@ -1,0 +1,41 @@
+"""Count a pattern's entries without listing them, to refuse too many before any allocation."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+#: Compressed rows count their entries in 32 bits.
+MAX_ENTRIES = 2**31 - 1
+
+
+def check(entries: int) -> None:
+    """Refuse more than an index can count. Call it before those entries are listed."""
+    if entries > MAX_ENTRIES:
+        raise ValueError(
+            f"A pattern holds at most {MAX_ENTRIES} entries, got {entries}. "
+            "Use larger blocks, or split the sequence."
+        )
+
+
+def check_marked(tensor: Tensor, marks: Callable[[Tensor], Tensor]) -> None:
+    """Refuse a tensor in which too many elements become entries, reading each stored one once."""
+    if tensor.numel() > MAX_ENTRIES:
+        stored = tensor[unexpanded(tensor.stride())]
+        check(int(marks(stored).count_nonzero()) * int(tensor.numel() // stored.numel()))
+
+
+def unexpanded(strides: Sequence[int]) -> tuple[slice, ...]:
+    """Return the index that keeps one element of each broadcast axis."""
+    return tuple(slice(None if stride else 1) for stride in strides)
+
+
+def band(size: int, reach: int, extra: int = 0) -> int:
+    """Count the entries of a square band, `reach` to each side, with up to `extra` more per row."""
+    full = min(size, 2 * reach + 1 + extra)
+    return sum(ramp(rows, reach + 1 + extra, full) for rows in (size // 2, size - size // 2))
+
+
+def ramp(count: int, first: int, most: int) -> int:
+    """Return the sum of `min(first + i, most)` for `0 <= i < count`."""
+    rising = min(count, max(most - first, 0))
+    return rising * first + rising * (rising - 1) // 2 + (count - rising) * most
