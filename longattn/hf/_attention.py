@@ -7,10 +7,23 @@ import torch
 import longattn
 from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
+from longattn.ops._tracing import frozen, recheck
 
+# What a tokenizer or a chat template returns on request, beside the model's inputs.
+_TOKENIZER_OUTPUTS = frozenset(
+    {
+        "assistant_masks",
+        "length",
+        "num_truncated_tokens",
+        "offset_mapping",
+        "overflow_to_sample_mapping",
+        "overflowing_tokens",
+        "special_tokens_mask",
+    }
+)
 # Models pass every keyword of their own call down to attention. These change nothing there.
 # Any other keyword may, so it is refused unless it is None.
-_INERT_KEYWORDS = frozenset(
+_INERT_KEYWORDS = _TOKENIZER_OUTPUTS | frozenset(
     {
         "cache_position",
         "deterministic",
@@ -111,7 +124,7 @@ def _unmasked(
     batch, _, queries, _ = query.shape
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
-    if is_causal and queries > 1:
+    if is_causal and frozen(queries, "the number of new tokens") > 1:
         raise refusal(f"is_causal=True without a mask, from {type(module).__name__}")
     if sliding_window is not None:
         raise refusal(
@@ -131,7 +144,11 @@ def _checked(mask: Mask | torch.Tensor, query: torch.Tensor, key: torch.Tensor) 
     hides_nothing = all(
         part is None for part in (mask.left, mask.right, mask.key_mask, mask.segment_ids)
     )
-    if mask.shape[2:] != sizes and not hides_nothing:
+    if hides_nothing:
+        return mask
+    fits = (mask.shape[2] == sizes[0]) & (mask.shape[3] == sizes[1])
+    recheck(fits, "attention_mask must cover the cached tokens and the new ones")
+    if not fits:
         raise refusal(
             f"a mask for {mask.shape[2]} queries and {mask.shape[3]} keys in a layer that has "
             f"{sizes[0]} and {sizes[1]}",
@@ -159,9 +176,7 @@ def _documents(
     if (
         query_bounds is None
         or key_bounds is None
-        or (batch, key.shape[2]) != (1, length)
-        or not _is_partition(query_bounds, length)
-        or not torch.equal(query_bounds, key_bounds)
+        or not _split_one_row(query_bounds, key_bounds, query, key)
     ):
         raise refusal(
             f"cu_seq_lens_q={query_bounds} and cu_seq_lens_k={key_bounds} for a batch of {batch} "
@@ -172,7 +187,13 @@ def _documents(
     return torch.bucketize(positions, query_bounds[1:].to(positions), right=True)[None]
 
 
-def _is_partition(bounds: torch.Tensor, length: int) -> bool:
-    if bounds.ndim != 1 or len(bounds) < 2:
+def _split_one_row(
+    bounds: torch.Tensor, key_bounds: torch.Tensor, query: torch.Tensor, key: torch.Tensor
+) -> bool:
+    if bounds.ndim != 1 or len(bounds) < 2 or key_bounds.shape != bounds.shape:
         return False
-    return bool((bounds[0] == 0) & (bounds[-1] == length) & (bounds.diff() >= 0).all())
+    batch, _, length, _ = query.shape
+    rises = (bounds[0] == 0) & (bounds[-1] == length) & (bounds.diff() >= 0).all()
+    holds = rises & (bounds == key_bounds).all() & (batch == 1) & (key.shape[2] == length)
+    recheck(holds, "cu_seq_lens_q and cu_seq_lens_k must be equal, and split one packed row")
+    return bool(holds)

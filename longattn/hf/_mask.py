@@ -8,6 +8,7 @@ from transformers.masking_utils import causal_mask_function
 
 from longattn.hf._errors import refusal
 from longattn.hf._mask_rule import MaskFunction, Rule, read_rule
+from longattn.ops._tracing import frozen, recheck
 
 _PATCHED_MODEL_TYPES = ("longformer", "led")
 _USED_AS_A_TENSOR = "a model that computes with the dense attention mask itself"
@@ -78,18 +79,20 @@ def build_mask(
     rule = read_rule(mask_function)
     shape = (batch_size, 1, q_length, kv_length)
     key_mask = _slice_padding(attention_mask, kv_offset, kv_length)
-    if rule.documents is not None and q_length != kv_length:
-        raise refusal(f"packed position_ids with {q_length} queries but {kv_length} keys")
+    if rule.documents is not None:
+        recheck(q_length == kv_length, "Packed position_ids need as many queries as keys")
+        if q_length != kv_length:
+            raise refusal(f"packed position_ids with {q_length} queries but {kv_length} keys")
 
     has_window = rule.left is not None or rule.right is not None
     first_query = q_offset - kv_offset if has_window else 0
     if has_window and q_length == 1 and _has_unwritten_slots(first_query, kv_length):
+        frozen(q_length, "the number of new tokens")
         # As data, the position costs no device sync, and a compiled step serves every token.
         visible = _keys_in_reach(rule, first_query, kv_length, device).expand(batch_size, -1)
         key_mask = visible if key_mask is None else key_mask & visible
         return Mask(shape, None, None, 0, key_mask, None)
-    if isinstance(first_query, torch.Tensor):
-        first_query = int(first_query)
+    first_query = frozen(first_query, "the number of cached tokens")
     return Mask(shape, rule.left, rule.right, first_query, key_mask, rule.documents)
 
 

@@ -12,6 +12,7 @@ import torch
 from transformers import masking_utils as hf
 
 from longattn.hf._errors import refusal
+from longattn.ops._tracing import recheck
 
 MaskFunction = Callable[..., Any]
 
@@ -92,7 +93,9 @@ def _union(functions: tuple[MaskFunction, ...]) -> Rule:
 def _is_empty_block_overlay(function: MaskFunction) -> bool:
     if getattr(function, "__code__", None) is not _SAME_BLOCK:
         return False
-    return bool((_captured(function, "block_sequence_ids") < 0).all())
+    is_empty = (_captured(function, "block_sequence_ids") < 0).all()
+    recheck(is_empty, "block_sequence_ids must mark no block of tokens, such as an image")
+    return bool(is_empty)
 
 
 def _describe(function: MaskFunction) -> str:

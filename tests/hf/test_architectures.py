@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 import transformers as tf
 from support import models
@@ -113,6 +114,26 @@ def test_model_is_refused_by_name(family, changes, cause):
     inputs = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
     with pytest.raises(ValueError, match=f"{REFUSED}.*{cause}"):
         models.build(config, "longattn")(ids, **inputs)
+
+
+def test_all_that_a_tokenizer_returns_may_be_passed_on():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 4, "-": 1, "b": 5}, "-"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="-")
+    extras = "length", "offsets_mapping", "overflowing_tokens", "special_tokens_mask"
+    settings = {"padding": True, "truncation": True, "max_length": 4, "return_tensors": "pt"}
+    batch = tokenizer(["a b b a a b", "b"], **settings, **{f"return_{n}": True for n in extras})
+    chat = tokenizer.apply_chat_template(
+        [{"role": "assistant", "content": "a b"}],
+        chat_template="b {% generation %}{{ messages[0].content }}{% endgeneration %}",
+        return_assistant_tokens_mask=True,
+        return_tensors="pt",
+    )
+    assert len(batch) == 6 and "assistant_masks" in chat
+    model = models.build(models.configure("mistral"), "longattn")
+    for inputs in batch, chat:
+        plain = model(inputs["input_ids"], inputs["attention_mask"])
+        assert torch.equal(model(**inputs)[0], plain[0])
 
 
 def bounds(*values):
