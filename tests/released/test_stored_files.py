@@ -75,7 +75,8 @@ def test_an_exported_program(name):
     targets = [str(node.target).split(".") for node in program.graph.nodes]
     assert {parts[1] for parts in targets if parts[0] == "longattn"} == PROGRAMS[name]
     inputs, expected = RESULTS[name]
-    torch.testing.assert_close(list(program.module()(*inputs)), expected)
+    for actual, wanted in zip(program.module()(*inputs), expected, strict=True):
+        assert_same(actual, wanted)
 
 
 @pytest.mark.parametrize("released", SCHEMAS, ids=lambda schema: schema.name)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from longattn._cli.readers.arrays import FORMATS
 from longattn._cli.readers.sized import Sized
-from longattn.patterns import BlockSparse, Graph, Window
+from longattn.patterns import BlockSparse, Graph, Window, _entries
 from longattn.patterns._base import Pattern
 from longattn.patterns._indices import whole
 
@@ -26,7 +27,8 @@ def _window(length: int, keys: int, /, left: Any, right: Any = ..., dilation: An
 
 def _random(length: int, keys: int, /, slots: int, seed: int = 0) -> Pattern:
     generator = torch.Generator().manual_seed(whole("seed", seed))
-    return Graph(torch.randint(keys, (length, whole("KEYS", slots)), generator=generator), keys)
+    _entries.check(length * whole("KEYS", slots))
+    return Graph(torch.randint(keys, (length, slots), generator=generator), keys)
 
 
 def _pyramid(length: int, keys: int, /, strides: Any = (4, 4, 4), neighbours: int = 3) -> Pattern:
@@ -51,7 +53,7 @@ def is_name(text: str) -> bool:
 
 def named_pattern(text: str, length: int, keys: int | None) -> Sized:
     """Make the pattern for a sequence of `length` tokens. A pyramid adds its coarser levels."""
-    usage = f"Pass a .npy, .npz or .pt file, or one of: {'; '.join(FORMS)}."
+    usage = f"Pass a {FORMATS} file, or one of: {'; '.join(FORMS)}."
     if not is_name(text):
         raise ValueError(f"No pattern or file is called {text!r}. {usage}")
     name, _, arguments = text.lower().partition(":")
