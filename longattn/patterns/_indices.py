@@ -49,10 +49,11 @@ def as_tensor(name: str, data: Any) -> Tensor:
 
 
 def _converted(data: Any) -> Tensor:
-    if not hasattr(getattr(data, "dtype", None), "newbyteorder") or data.ndim == 0:
+    strides = getattr(data, "strides", None)
+    if not strides or not hasattr(data, "astype"):
         return torch.tensor(data, device="cpu")
     # Torch refuses a NumPy array's reversed strides and foreign byte order, and fills a broadcast.
-    stored = data[_entries.unexpanded(data.strides)].astype(data.dtype.newbyteorder("="), order="C")
+    stored = data[_entries.unexpanded(strides)].astype(data.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(stored).expand(data.shape)
 
 
@@ -83,9 +84,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _used(slots: Tensor) -> Tensor:
-    return (
-        slots >= 0 if slots.is_signed() else slots.new_ones((), dtype=torch.bool).expand_as(slots)
-    )
+    return slots >= 0 if slots.is_signed() else torch.ones_like(slots, dtype=torch.bool)
 
 
 def _example_of_float(name: str, tensor: Tensor) -> str:

@@ -168,7 +168,7 @@ def test_attention_is_tuned_on_the_pattern_in_a_file(tmp_path, in_this_process):
     ("arguments", "message"),
     [
         (["past_the_end.npy"], "index[1, 2] is 3"),
-        (["decreasing.npz"], "pointers[2] is 1"),
+        (["decreasing.npz"], "indptr[2] = 1"),
         (["window:4", "--length=8", "--space=rows=77"], "--space must choose from"),
         (["--kernel=mine.py"], "--kernel with --inputs"),
     ],

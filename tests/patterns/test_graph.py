@@ -1,6 +1,7 @@
 """Graph as a description: constructors and checks."""
 
 import pytest
+import scipy.sparse
 import torch
 
 from longattn import Graph
@@ -66,6 +67,7 @@ def test_later_edits_of_the_table_change_nothing():
         (lambda: Graph(MASK), TypeError, "from_dense"),
         (lambda: Graph([[0], [1, 2]]), TypeError, "lists of equal length"),
         (lambda: Graph([0, 1]), ValueError, r"\(queries, slots\), got \(2,\)"),
+        (lambda: Graph.from_dense(scipy.sparse.eye(3).tocsr()), TypeError, "got csr_matrix"),
         (lambda: Graph([[0, 2**32]]), ValueError, r"index\[0, 1\] is 4294967296"),
         (lambda: Graph([[10**9]]), ValueError, "pass keys="),
         (lambda: Graph(torch.tensor([[2**63]], dtype=torch.uint64)), ValueError, r"index\[0, 0\]"),

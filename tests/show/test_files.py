@@ -77,6 +77,7 @@ def read(show, tmp_path):
 SAME_GRAPH = {
     "table": (npy(TABLE),),
     "big_endian_fortran": (npy(np.asfortranarray(np.array(TABLE, ">i2"))),),
+    "square_table": (npy(np.pad(TABLE, ((0, 0), (0, 1)), constant_values=-1)),),
     "leading_axis": (pt(torch.tensor([TABLE])),),
     "lists": (pt(TABLE),),
     "old_torch_format": (pt(torch.tensor(TABLE), _use_new_zipfile_serialization=False),),

@@ -54,7 +54,8 @@ def kind_of(array: Tensor, name: str, is_layout: bool) -> str:
         raise _ask(f"{values} may be two keys per query, or pairs of nodes", "index", "edges")
     if array.dim() == 2 and len(array) == 2 and low >= 0:
         return "edges"
-    if high <= 1 or _holds_only(array, low, high) or array.shape[-1] == array.shape[-2]:
+    may_be_counts = low >= 0 and high < array.shape[-1] == array.shape[-2]
+    if high <= 1 or _holds_only(array, low, high) or may_be_counts:
         raise _ask(f"{values} may be keys or a mask's marks", "index", "mask", "blocked")
     return "index"
 
