@@ -17,6 +17,7 @@ from longattn.compiler.build.cache import FOLDER_VARIABLE
 from longattn.compiler.build.wheel import KERNELS
 
 _NOT_COPIED = ("build", "dist")
+_COPIED = (".gitignore", ".dockerignore")  # Of the hidden files.
 _NO_TESTS = 5  # pytest's exit status.
 _MOST_WORKERS = 8
 #: For each kind of host: the other kind, and Debian's package of its C library.
@@ -155,7 +156,7 @@ def _copy_of_checkout(without: str = "") -> Iterator[Path]:
     def ignored(folder: str, names: list[str]) -> list[str]:
         if Path(folder) != host.ROOT:
             return ["__pycache__", Path(KERNELS).name]
-        hidden = [name for name in names if name.startswith(".") and name != ".gitignore"]
+        hidden = [name for name in names if name.startswith(".") and name not in _COPIED]
         return [*hidden, *_NOT_COPIED, without]
 
     host.BUILD.mkdir(exist_ok=True)

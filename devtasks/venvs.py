@@ -1,8 +1,10 @@
 """Virtual environments under build/venvs, each named after what it holds."""
 
 import os
+import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,17 +27,23 @@ class Venv:
         self, command: host.Command, cwd: Path = host.ROOT, env: Mapping[str, str] | None = None
     ) -> int:
         # Packages are installed with no bytecode. If none is kept, every process compiles torch.
-        variables = {"PATH": self._path(), "PYTHONDONTWRITEBYTECODE": "", **(env or {})}
-        return host.call(command, cwd, variables)
+        variables = {"PATH": _first_on_path(self.folder / "bin"), "PYTHONDONTWRITEBYTECODE": ""}
+        return host.call(command, cwd, variables | dict(env or {}))
 
     def shell(self, cwd: Path, env: Mapping[str, str]) -> int:
+        """Set the path again after ~/.bashrc, where conda and pyenv put their Python first."""
         cuda = self.folder.glob("lib/python3*/site-packages/nvidia/cu13/bin")
-        variables = {**env, "PATH": self._path(*cuda), host.TOOLCHAIN_VARIABLE: "local"}
-        return self.run([os.environ.get("SHELL", "bash")], cwd, variables)
+        ours = os.pathsep.join(map(str, [self.folder / "bin", *cuda]))
+        variables = {**env, "PATH": _first_on_path(ours), host.TOOLCHAIN_VARIABLE: "local"}
+        with tempfile.NamedTemporaryFile("w") as start:
+            start.write("[ ! -f ~/.bashrc ] || . ~/.bashrc\n")
+            start.write(f'PATH={shlex.quote(ours)}:$PATH PS1="(longattn) $PS1"\n')
+            start.flush()
+            return self.run(["bash", "--rcfile", start.name], cwd, variables)
 
-    def _path(self, *more: Path) -> str:
-        folders = [self.folder / "bin", *more, os.environ.get("PATH", os.defpath)]
-        return os.pathsep.join(map(str, folders))
+
+def _first_on_path(folders: str | Path) -> str:
+    return f"{folders}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
 
 
 def toolchain() -> Venv:

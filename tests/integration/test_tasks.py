@@ -1,5 +1,6 @@
 """The tasks: their messages, their containers, and the commands that the docs give for them."""
 
+import fnmatch
 import os
 import re
 import shlex
@@ -12,6 +13,7 @@ from unittest.mock import Mock
 
 import docker
 import pytest
+from docker.utils.build import exclude_paths
 from invoke import Collection, Program
 from invoke.parser import Parser
 from support.project import CHECKOUT
@@ -107,6 +109,36 @@ def test_a_path_starts_at_the_checkout_or_where_the_user_stands(
     assert f"--kernel={tmp_path / kernel}" in received
     assert (f"--output={tmp_path / 'out'}" in received) == ("--package" in arguments)
     assert not (tmp_path / "out").exists()  # Nothing was written to it.
+
+
+def test_a_shell_has_our_programs_first_whatever_the_users_settings_put_there(tmp_path):
+    (tmp_path / "python").symlink_to("/bin/false")
+    (tmp_path / ".bashrc").write_text(f"PATH={tmp_path}:$PATH theirs=kept")
+    code = (
+        "import pathlib, sys; from devtasks.venvs import Venv\n"
+        "Venv(pathlib.Path(sys.prefix)).shell(pathlib.Path.home(), {})"
+    )
+    subprocess.run(
+        ["script", "-qc", shlex.join([sys.executable, "-c", code]), os.devnull],  # A terminal.
+        input=b"{ echo $theirs; type -P python nvcc cuobjdump; } >found; exit\n",
+        cwd=CHECKOUT,
+        env=os.environ | {"HOME": str(tmp_path)},
+        capture_output=True,
+        timeout=300,
+    )
+    theirs, *programs = (tmp_path / "found").read_text().splitlines()
+    assert theirs == "kept"
+    assert [program.startswith(sys.prefix) for program in programs] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "docker/test/Dockerfile"])
+def test_a_dockerfile_needs_no_argument_and_no_file_but_a_clones(name):
+    recipe = (CHECKOUT / name).read_text()
+    seen = exclude_paths(str(CHECKOUT), (CHECKOUT / ".dockerignore").read_text().split())
+    sources = " ".join(re.findall(r"(?m)^COPY (?!--from)(.*) \S+$", recipe)).split()
+    assert sources
+    assert all(source == "." or fnmatch.filter(seen, source) for source in sources)
+    assert re.fullmatch(r"debian@sha256:\w{64}", images.pinned_base(CHECKOUT / name))
 
 
 def test_every_documented_task_and_flag_exists():
