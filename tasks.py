@@ -51,7 +51,7 @@ def lock(c: Context, upgrade: bool = False) -> None:
         "kernel": "Add the kernels of your own that are in this file. Repeatable.",
         "package": "Write an importable package of the --kernel files here, and no wheel.",
         "emit": f"Write the generated code, and no wheel: {', '.join(_EMITTED)}.",
-        "output": "The folder for --emit. Default: build/emit.",
+        "output": "The folder for the wheel (default: dist), or for --emit (default: build/emit).",
         "tuning": "Apply this tuning record after the committed ones. Repeatable.",
         "jobs": "How many kernels to compile at once. Default: one for each core.",
     },
@@ -73,25 +73,21 @@ def build(
 ) -> None:
     """Compile the kernels that changed, and write the wheel to dist/, or a package of your own."""
     _check_outputs(kernel, package, emit, output)
-    own = bool(package or emit)
+    own = bool(package or emit or output)
     toolkit = [paths.existing_folder(cuda_home, own)] if cuda_home else []
     kernels = [paths.existing_file(name, own) for name in kernel or ()]
     records = [paths.existing_file(name, own) for name in tuning or ()]
-    settings = building.flags(cuda_arch=cuda_arch, jobs=jobs, cuda_home=toolkit, tuning=records)
-    flags = [*building.flags(target=target, only=only, kernel=kernels), *settings]
-    flags += ["--cuda"] * (cuda and not target and not emit)
+    flags = building.flags(target=target, only=only, cuda_arch=cuda_arch, jobs=jobs)
+    flags += building.flags(cuda_home=toolkit, kernel=kernels, tuning=records)
+    flags += ["--cuda"] * (cuda and not target)
     inputs = toolkit + [file.parent for file in kernels + records]
     chosen = engines.choose(engine)
     if emit:
-        folder = paths.output_folder(output) if output else host.BUILD / "emit"
-        retry = [*settings, f"--emit={emit}", f"--output={folder}"]
-        building.write_folder(chosen, ["emit", emit, *flags], inputs, retry, folder)
+        building.emit(chosen, emit, flags, inputs, paths.to_write(output or host.BUILD / "emit"))
     elif package:
-        retry = [*settings, f"--package={host.BUILD / 'retry'}"]  # The user's package stays whole.
-        folder = paths.output_folder(package)
-        building.write_folder(chosen, ["package", *flags], inputs, retry, folder)
+        building.build_package(chosen, flags, inputs, paths.to_write(package))
     else:
-        building.build_wheel(chosen, flags, inputs, settings)
+        building.build_wheel(chosen, flags, inputs, paths.to_write(output or host.DIST))
 
 
 def _check_outputs(
@@ -103,8 +99,8 @@ def _check_outputs(
         raise host.TaskError("--package takes a folder, and needs at least one --kernel FILE.")
     if package and emit:
         raise host.TaskError("--package and --emit are separate builds. Run one after the other.")
-    if output and not emit:
-        raise host.TaskError("--output is the folder for --emit. A package's is --package DIR.")
+    if package and output:
+        raise host.TaskError("A package goes to the folder in --package DIR. Leave out --output.")
 
 
 @task(help={"file": "A file of kernels, with their torch references."})

@@ -14,6 +14,7 @@ from longattn.compiler.build.cache import FOLDER_VARIABLE
 COMPILER = ("python", "-m", "longattn.compiler")
 COMMAND = (*COMPILER, "wheel")
 
+_RETRY = host.BUILD / "retry"  # Building one kernel again must replace no wheel or package.
 _built: list[Path] = []
 
 
@@ -38,40 +39,44 @@ def flags(**options: str | int | Sequence[str | Path] | None) -> list[str]:
 
 
 def build_wheel(
-    engine: Engine, arguments: Sequence[str], inputs: Sequence[Path] = (), retry: Sequence[str] = ()
+    engine: Engine, arguments: Sequence[str], inputs: Sequence[Path] = (), output: Path = host.DIST
 ) -> Path:
-    """Build into dist/. `inputs` are the folders that the build reads."""
-    command = [*COMMAND, *arguments, f"--output={host.DIST}"]
-    _compile(engine, "build the wheel", command, inputs, retry)
-    _built.append(host.DIST / wheel.file_name(platform.machine()))
+    """`inputs` are the folders that the build reads."""
+    _compile(engine, [*COMMAND, *arguments], inputs, output, [f"--output={_RETRY / 'wheel'}"])
+    _built.append(output / wheel.file_name(platform.machine()))
     return _built[-1]
 
 
-def write_folder(
-    engine: Engine,
-    arguments: Sequence[str],
-    inputs: Sequence[Path],
-    retry: Sequence[str],
-    output: Path,
+def build_package(
+    engine: Engine, arguments: Sequence[str], inputs: Sequence[Path], output: Path
 ) -> None:
-    """Run one of the compiler's commands that fill a folder: `package` or `emit`."""
-    command = [*COMPILER, *arguments, f"--output={output}"]
-    with paths.mountable(output):
-        _compile(engine, f"write {output}", command, [*inputs, output], retry)
+    retry = [f"--package={_RETRY / 'package'}"]
+    _compile(engine, [*COMPILER, "package", *arguments], inputs, output, retry)
+
+
+def emit(
+    engine: Engine, form: str, arguments: Sequence[str], inputs: Sequence[Path], output: Path
+) -> None:
+    retry = [f"--emit={form}", f"--output={output}"]
+    _compile(engine, [*COMPILER, "emit", form, *arguments], inputs, output, retry)
 
 
 def _compile(
-    engine: Engine, title: str, command: host.Command, folders: Sequence[Path], retry: Sequence[str]
+    engine: Engine,
+    command: host.Command,
+    inputs: Sequence[Path],
+    output: Path,
+    retry: Sequence[str],
 ) -> None:
-    """`retry` are the flags with which `build` would compile a kernel that fails here."""
-    outside = [folder for folder in folders if not folder.is_relative_to(host.ROOT)]
+    """`retry` are the flags of `build` that the compiler's hint for a failed kernel starts with."""
+    outside = [folder for folder in (*inputs, output) if not folder.is_relative_to(host.ROOT)]
     mounts = list(dict.fromkeys([host.ROOT, cache_folder(), *outside]))
     env = variables()
     if host.TOOLCHAIN_VARIABLE not in os.environ:  # Or the compiler's own command line serves.
         task = [str(host.ROOT / "scripts" / "dev"), "build", f"--engine={engine.name}", *retry]
         env["LONGATTN_COMMAND"] = shlex.join(task)
-    with engine.toolchain(mounts) as toolchain, host.step(title):
-        if toolchain.run(command, env=env):
+    with paths.mountable(output), engine.toolchain(mounts) as toolchain, host.step("build"):
+        if toolchain.run([*command, f"--output={output}"], env=env):
             raise host.TaskError("The build failed. The reason is above.")
 
 

@@ -19,7 +19,7 @@ def existing_folder(name: str, caller_first: bool = False) -> Path:
     return _existing(name, "folder", Path.is_dir, caller_first)
 
 
-def output_folder(name: str) -> Path:
+def to_write(name: str | Path) -> Path:
     return (CALLER / name).resolve()
 
 

@@ -19,7 +19,7 @@ from invoke.parser import Parser
 from support.project import CHECKOUT
 
 import tasks
-from devtasks import building, containers, images, paths, repro, testing
+from devtasks import building, containers, images, paths, repro, testing, venvs
 from devtasks.host import TaskError
 from devtasks.requirements import Requirements
 
@@ -42,7 +42,7 @@ def invoke(*arguments, **variables):
         ("build --package out", "needs at least one --kernel"),
         ("build --emit sass", "tir, llvm, asm, cuda, ptx, got 'sass'"),
         ("build --kernel tasks.py --package out --emit tir", "separate builds"),
-        ("build --kernel tasks.py --output out", "--package DIR"),
+        ("build --kernel tasks.py --package out --output out", "Leave out --output"),
         ("build --engine local --kernel tasks.py --package LICENSE", "Cannot make the folder"),
         ("check absent.py", "no file at absent.py"),
         ("shell --torch --engine docker", "Leave out --engine"),
@@ -102,7 +102,9 @@ def test_a_path_starts_at_the_checkout_or_where_the_user_stands(
         (tmp_path / name).touch()
     monkeypatch.chdir(CHECKOUT)
     monkeypatch.setattr(paths, "CALLER", tmp_path)
-    monkeypatch.setattr(building, "_compile", lambda _, title, run, *rest: received.extend(run))
+    toolchain = Mock(run=lambda command, env: received.extend(command))
+    monkeypatch.setattr(venvs, "toolchain", lambda: toolchain)
+    monkeypatch.delenv("LONGATTN_TOOLCHAIN", raising=False)
     monkeypatch.setattr(building, "_built", [])
     command = ["invoke", "build", "--engine=local", *arguments.split()]
     Program(namespace=Collection.from_module(tasks)).run(command, exit=False)
