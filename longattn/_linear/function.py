@@ -4,9 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.compiler import is_dynamo_compiling
 
+from longattn._linear import quick
 from longattn._linear.product import check_weight, checked_product
-from longattn._linear.weight import LayerWeight
+from longattn._linear.weight import LayerWeight, Parts
 
 
 def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -17,17 +21,25 @@ def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
         weight: (out, in) in the layout `torch.sparse_bsr`, with blocks of any shape.
         bias: (out,).
     """
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         # It cannot trace a sparse tensor, and crashes on the parts of one.
         return torch.compiler.disable(block_sparse_linear)(x, weight, bias)
+    if (out := quick.with_sparse_tensor(x, bias, weight)) is not None:
+        return out
+    if not _are_functorch_transforms_active():
+        return checked_product(x, bias, *_parts(weight))
+    with temporarily_clear_interpreter_stack():  # `torch.func.grad` cannot wrap a sparse tensor.
+        parts = _parts(weight)
+    return checked_product(x, bias, *parts)
+
+
+def _parts(weight: Tensor) -> Parts:
     if type(weight) is LayerWeight:
-        return checked_product(x, bias, *weight.parts)
+        return weight.parts or _parts(weight.plain)
     check_weight(weight)
     is_trained_leaf = weight.requires_grad and weight.is_leaf
     blocks = _LeafBlocks.apply(weight) if is_trained_leaf else weight.values()
-    return checked_product(
-        x, bias, blocks, weight.crow_indices(), weight.col_indices(), weight.shape
-    )
+    return blocks, weight.crow_indices(), weight.col_indices(), weight.shape
 
 
 class _LeafBlocks(torch.autograd.Function):

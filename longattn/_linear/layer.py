@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longattn._linear import quick
 from longattn._linear.product import check_weight, checked_product
 from longattn._linear.weight import LayerWeight
 
@@ -77,9 +78,9 @@ class BlockSparseLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = self.out_features, self.in_features
-        return checked_product(
-            x, self.bias, self.blocks, self.crow_indices, self.col_indices, shape
-        )
+        arguments = x, self.bias, self.blocks, self.crow_indices, self.col_indices, shape
+        out = quick.with_parts(*arguments)
+        return checked_product(*arguments) if out is None else out
 
     def extra_repr(self) -> str:
         density = self.blocks.numel() / max(self.in_features * self.out_features, 1)

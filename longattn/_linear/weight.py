@@ -1,5 +1,6 @@
 """`BlockSparseLinear.weight`, for users and for the modules that read it in place of a call."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,24 +12,38 @@ from longattn._linear.product import checked_product
 from longattn.ops._backends.block_indices import check_indices
 from longattn.ops._compressed import starts
 
+Parts = tuple[Tensor, Tensor, Tensor, tuple[int, ...]]  # Blocks, pointers, columns and (out, in).
+
 
 class LayerWeight(Tensor):
-    """A BSR tensor that `F.linear` multiplies with our kernels. Its results are plain tensors.
+    """A BSR tensor that `F.linear` multiplies with our kernels. All else acts on `plain`.
 
     torch's fused transformer code cannot take a sparse weight, and steps aside for a subclass.
     """
 
-    parts: tuple[Tensor, Tensor, Tensor, tuple[int, int]]  # The layer's own, as `of` takes them.
     plain: Tensor
+    parts: Parts | None  # The layer's own tensors. A detached weight has none.
 
     @classmethod
     def of(
         cls, blocks: Tensor, pointers: Tensor, columns: Tensor, shape: tuple[int, int]
     ) -> "LayerWeight":
+        parts = blocks, pointers, columns, shape
+        if columns.is_cpu:  # torch's check is the quicker, but its failure would be fatal on CUDA.
+            with contextlib.suppress(RuntimeError):
+                plain = torch.sparse_bsr_tensor(
+                    pointers, columns, blocks, shape, check_invariants=True
+                )
+                return cls._around(plain, parts)
         canonical = _canonical(pointers, columns, blocks, shape[1] // blocks.shape[2])
-        plain = torch.sparse_bsr_tensor(*canonical, shape, check_invariants=False)
+        return cls._around(
+            torch.sparse_bsr_tensor(*canonical, shape, check_invariants=False), parts
+        )
+
+    @classmethod
+    def _around(cls, plain: Tensor, parts: Parts | None) -> "LayerWeight":
         weight = Tensor._make_subclass(cls, plain)
-        weight.parts, weight.plain = (blocks, pointers, columns, shape), plain
+        weight.plain, weight.parts = plain, parts
         return weight
 
     @classmethod
@@ -38,15 +53,20 @@ class LayerWeight(Tensor):
         kwargs = kwargs or {}
         if func is linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
-            if isinstance(named["weight"], cls):
-                return checked_product(named["input"], named.get("bias"), *named["weight"].parts)
+            if isinstance(weight := named["weight"], cls) and weight.parts:
+                return checked_product(named["input"], named.get("bias"), *weight.parts)
         # That function hides its call of `linear` from us, and torch's cannot train a BSR weight.
         convert = cls._dense if func is multi_head_attention_forward else lambda each: each.plain
         args, kwargs = tree_map_only(cls, convert, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        # `nn.Parameter` insists that these two keep the class.
+        keeps_class = func is Tensor.detach or func is Tensor.requires_grad_
+        return cls._around(result, None) if keeps_class else result
 
     def _dense(self) -> Tensor:
         """Unlike `to_dense`, this also passes a gradient to the blocks that hold only zeros."""
+        if self.parts is None:
+            return self.plain.to_dense()
         blocks, pointers, columns, shape = self.parts
         _, height, width = blocks.shape
         grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)

@@ -1,44 +1,16 @@
-import copy
-import io
 import math
 
 import pytest
 import torch
+from support.blocks import block_mask, bsr, densify, sparse_weight
 from support.products import DTYPES, LAYOUTS, assert_close, assert_matches, random
 from torch import nn
 from torch.nn.functional import linear
-from torch.nn.utils import prune
 
 from longattn import BlockSparseLinear, block_sparse_linear
+from longattn._linear import quick
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse BSR tensor support is in beta")
-
-
-def block_mask(grid, block, density=0.4):
-    """Return a mask of whole blocks, whose second block row and column are empty."""
-    kept = torch.rand(grid, generator=torch.Generator().manual_seed(0)) < density
-    kept[:1, :1] = density > 0
-    kept[1:2], kept[:, 1:2] = False, False
-    return kept.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-
-
-def sparse_weight(grid=(3, 4), block=(2, 3), density=0.4, **options):
-    mask = block_mask(grid, block, density)
-    dense = random(*mask.shape, **options)
-    return (dense * mask.to(dense.device)).to_sparse_bsr(block)
-
-
-def bsr(pointers, columns, blocks, shape):
-    return torch.sparse_bsr_tensor(pointers, columns, blocks, shape, check_invariants=False)
-
-
-def densify(pointers, columns, blocks, shape):
-    """Place the blocks with ordinary differentiable operations. Repeated ones add up."""
-    _, height, width = blocks.shape
-    rows = torch.repeat_interleave(pointers.cpu().long().diff())
-    grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)
-    placed = grid.index_put((rows, columns.cpu().long()), blocks, accumulate=True)
-    return placed.transpose(1, 2).reshape(shape)
 
 
 def check(leading, weight, view=lambda x: x):
@@ -251,6 +223,13 @@ def test_an_edit_that_torch_cannot_see_never_gives_a_number(device, name, rows):
     ("change", "error", "message"),
     [
         ({"weight": lambda w: w.to_dense()}, TypeError, "sparse_bsr, got torch.strided"),
+        ({"weight": lambda w: w.to_dense().to_sparse_csr()}, TypeError, "got torch.sparse_csr"),
+        (
+            {"weight": lambda w: w.to_dense().to_sparse_bsc((2, 3))},
+            TypeError,
+            "got torch.sparse_bsc",
+        ),
+        ({"weight": lambda w: w.to("meta")}, ValueError, "device, meta, got cpu"),
         ({"weight": lambda w: None}, TypeError, "got NoneType"),
         ({"weight": lambda w: w.to(torch.int32)}, TypeError, "got torch.int32"),
         ({"weight": lambda w: torch.ones(2, 2, 2).to_sparse_bsr(1)}, ValueError, r"\(2, 2, 2\)"),
@@ -261,6 +240,7 @@ def test_an_edit_that_torch_cannot_see_never_gives_a_number(device, name, rows):
         ({"x": lambda x: x.to_sparse()}, TypeError, "torch.sparse_coo"),
         ({"x": lambda x: x.to("meta")}, ValueError, "weight's device, cpu, got meta"),
         ({"bias": lambda b: b[:5]}, ValueError, r"shape \(6,\), got \(5,\)"),
+        ({"bias": lambda b: b[:0]}, ValueError, r"shape \(6,\), got \(0,\)"),
         ({"bias": lambda b: b.half()}, TypeError, "bias must be .* got torch.float16"),
         ({"bias": lambda b: 1.0}, TypeError, "bias must be a tensor, got float"),
     ],
@@ -273,57 +253,46 @@ def test_bad_input_is_refused_before_any_launch(launches, change, error, message
     assert not launches
 
 
-def pruned_linear(device, bias=True):
-    dense = nn.Linear(12, 6, bias=bias, device=device)
-    return prune.custom_from_mask(dense, "weight", block_mask((3, 4), (2, 3)).to(device))
-
-
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_converted_layer_trains_like_the_pruned_one(device, bias):
-    dense = pruned_linear(device, bias)
+@pytest.mark.parametrize(("leading", "has_bias"), [((5,), False), ((), True), ((2, 3), True)])
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_quick_way_serves_plain_tensors(dtype, index_dtype, leading, has_bias):
+    weight = sparse_weight(dtype=dtype)
+    indices = weight.crow_indices().to(index_dtype), weight.col_indices().to(index_dtype)
+    weight = bsr(*indices, weight.values().mT.contiguous().mT, weight.shape)
+    x, bias = (
+        random(12, *leading, dtype=dtype).movedim(0, -1),
+        random(6, dtype=dtype) if has_bias else None,
+    )
+    layer = BlockSparseLinear(weight, bias)
+    expected = layer(x)
+    assert expected.requires_grad
+    assert torch.equal(quick.with_sparse_tensor(x, bias, weight), expected)
     with torch.no_grad():
-        dense.weight_orig.mul_(2)  # `dense.weight` is stale until the next forward.
-    sparse = BlockSparseLinear.from_linear(dense, (2, 3))
-    assert sparse.blocks.numel() == dense.weight_mask.sum()
-    x, target = random(9, 12, device=device), random(9, 6, device=device)
-    for layer in dense, sparse:
-        optimizer = torch.optim.Adam(layer.parameters(), lr=0.05)
-        for _ in range(5):
-            optimizer.zero_grad()
-            (layer(x) - target).square().mean().backward()
-            optimizer.step()
-    torch.testing.assert_close(sparse(x), dense(x))
-    torch.testing.assert_close(sparse.weight.to_dense(), dense.weight)
+        assert torch.equal(quick.with_parts(x, bias, *layer.weight.parts), expected)
 
 
-def test_a_frozen_layer_stays_frozen():
-    layer = BlockSparseLinear.from_linear(pruned_linear("cpu").requires_grad_(False).eval(), 1)
-    assert not layer.training and not any(each.requires_grad for each in layer.parameters())
-    with torch.no_grad():
-        assert BlockSparseLinear.from_linear(pruned_linear("cpu"), 1).blocks.requires_grad
+@pytest.mark.parametrize(
+    ("pointers", "columns", "sizes", "shape"),
+    [
+        ([0, 1], [0], (1, 2, 2), (4, 4)),
+        ([0, 1, 1, 1], [0], (1, 2, 2), (4, 4)),
+        ([0, 1, 1], [0], (1, 2, 2), (5, 4)),
+        ([0, 1, 1], [0], (1, 2, 3), (4, 4)),
+        ([0, 1, 1], [0], (1, 2, 0), (4, 4)),
+        ([0, 1, 1], [0], (2, 2, 2), (4, 4)),
+        ([], [0], (1, 0, 2), (0, 4)),
+    ],
+)
+def test_a_sparse_tensor_whose_parts_do_not_fit(launches, pointers, columns, sizes, shape):
+    weight = bsr(torch.tensor(pointers).long(), torch.tensor(columns), torch.ones(sizes), shape)
+    with pytest.raises(ValueError, match="needs blocks that tile it"):
+        block_sparse_linear(torch.ones(1, 4), weight)
+    assert not launches
 
 
-def test_a_checkpoint_loads_into_a_layer_that_was_not_pruned(device):
-    layer = BlockSparseLinear.from_linear(pruned_linear(device), (2, 3))
-    torch.save(layer.state_dict(), file := io.BytesIO())
-    fresh = BlockSparseLinear.from_linear(nn.Linear(12, 6, device=device), (2, 3))
-    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    x = random(5, 12, device=device)
-    assert torch.equal(fresh(x), layer(x))
-    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
-    assert repr(fresh) == repr(layer) and "block_size=(2, 3)" in repr(layer)
-    with pytest.raises(RuntimeError, match="size mismatch for blocks"):
-        BlockSparseLinear.from_linear(nn.Linear(12, 6), 2).load_state_dict(layer.state_dict())
-    with pytest.raises(RuntimeError, match=r"checkpoint's is \(6, 12\).*layer's is \(6, 24\)"):
-        BlockSparseLinear.from_linear(nn.Linear(24, 6), (2, 3)).load_state_dict(layer.state_dict())
-
-
-def test_conversion_refuses_bad_input():
-    with pytest.raises(ValueError, match=r"divide the weight's shape \(6, 12\), got 4"):
-        BlockSparseLinear.from_linear(nn.Linear(12, 6), 4)
-    with pytest.raises(TypeError, match=r"got 2\.0"):
-        BlockSparseLinear.from_linear(nn.Linear(12, 6), 2.0)
-    with pytest.raises(TypeError, match="got ReLU"):
-        BlockSparseLinear.from_linear(nn.ReLU(), 2)
-    with pytest.raises(TypeError, match="bias must be a tensor or None, got bool"):
-        BlockSparseLinear(sparse_weight(), bias=True)
+def test_the_function_follows_autocast(device):
+    weight, x = sparse_weight(device=device), random(5, 12, device=device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = block_sparse_linear(x, weight)
+    assert torch.equal(out, block_sparse_linear(x.bfloat16(), weight.bfloat16()))

@@ -70,6 +70,9 @@ def test_opcheck_block_products(device):
     torch.library.opcheck(
         torch.ops.longattn.block_product, (x, layer.blocks, *indices, layer.bias, False)
     )
+    torch.library.opcheck(
+        torch.ops.longattn.block_transposed_product, (y[None], layer.blocks, *indices, 16)
+    )
     torch.library.opcheck(torch.ops.longattn.block_outer_product, (y, x, *indices, 4, 4))
 
 
