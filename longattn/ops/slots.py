@@ -12,7 +12,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends
 from longattn.ops._backends.slots import Band, SlotLists, Table
-from longattn.ops._compressed import transpose_table
+from longattn.ops._compressed import group, starts
 from longattn.ops._memo import derived
 from longattn.ops._operator import Operator, mapped_first
 from longattn.ops._sharding import Split
@@ -195,16 +195,15 @@ def _checked_table(index: Tensor, keys: int, device: torch.device) -> Table:
             f"q_k_mask[{query}, {slot}] = {int(index[query, slot])}. "
             "Mark empty slots with -1, and build the table for this length."
         )
-    filled = index >= 0
-    by_query = torch.nn.functional.pad(filled.sum(1).cumsum(0), (1, 0))
-    by_key, queries, order = transpose_table(index, keys)
-    count = int(by_key[-1])
+    queries, slots = (index >= 0).nonzero(as_tuple=True)
+    targets = index[queries, slots]
+    by_key, order = group(targets, keys)
 
     def upload(*tensors: Tensor) -> list[Tensor]:
         return [tensor.to(device, torch.int32).contiguous() for tensor in tensors]
 
     return Table(
         upload(index.clamp(min=-1))[0],
-        by_query=SlotLists(*upload(by_query, index[filled], filled.nonzero()[:, 1])),
-        by_key=SlotLists(*upload(by_key, queries[:count], order[:count] % index.shape[1])),
+        by_query=SlotLists(*upload(starts(queries.contiguous(), len(index)), targets, slots)),
+        by_key=SlotLists(*upload(by_key, queries[order], slots[order])),
     )

@@ -138,6 +138,8 @@ X = torch.zeros(1, 3, 1, 4)
         (torch.ones(3, 3, dtype=torch.bool), TypeError, "got torch.bool"),
         (torch.zeros(4, 2).int(), ValueError, r"shape\[-2\] = 4 and t1.shape\[1\] = 3"),
         (torch.zeros(2, 3, 2).int(), ValueError, r"got \(2, 3, 2\)"),
+        (torch.zeros(1, 1).int().expand(3, 2**40), ValueError, "at most 2147483647 entries"),
+        (torch.zeros(1, 1).expand(3, 2**40), ValueError, "at most 2147483647 entries"),
         ([[0], [1], [2]], TypeError, "must be a tensor, got list"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longattn import Graph
-from longattn.compat.pyraformer import get_k_q, get_mask, get_q_k
+from longattn.compat.pyraformer import PyramidalAttention, get_k_q, get_mask, get_q_k
 
 SHIPPED = [(168, 3, 4), (169, 3, 4), (192, 3, 4), (337, 5, 4), (337, 3, 5), (385, 3, 5)]
 SHIPPED += [(673, 5, 5), (673, 3, 6)]
@@ -71,3 +71,19 @@ def test_get_k_q_takes_one_way_edges_repeats_and_a_leading_axis():
 def test_bad_input_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "arguments", [(2**29, 3, 4), (2**20, 3, [2**19]), (2**12, 2**29, 4)], ids=str
+)
+def test_a_table_past_the_limit_is_refused_before_it_is_allocated(arguments):
+    with pytest.raises(ValueError, match="at most 2147483647 entries"):
+        get_q_k(*arguments)
+
+
+def test_a_given_table_past_the_limit_is_refused_before_it_is_copied():
+    table = torch.zeros(1, 1, dtype=torch.int32).expand(2**20, 2**20)
+    with pytest.raises(ValueError, match="at most 2147483647 entries"):
+        get_k_q(table)
+    with pytest.raises(ValueError, match="at most 2147483647 entries"):
+        PyramidalAttention(1, 4, 4, 4, 0.0, False, table)

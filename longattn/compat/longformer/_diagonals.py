@@ -12,7 +12,7 @@ from longattn.compat._operands import INDEX_DTYPES, check_layout, operands, padd
 from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._sharding import beside
 from longattn.ops._tracing import frozen, recheck
-from longattn.ops.slots import check_dilations, dilations, empty_band_slots
+from longattn.ops.slots import SCORES, check_dilations, dilations, empty_band_slots, slot_product
 
 Dilation = int | Sequence[int] | Tensor
 
@@ -61,9 +61,13 @@ def mask_invalid_locations(input_tensor: Tensor, w: int, d: Dilation, autoregres
             f"autoregressive={autoregressive}, got {slots}. Pass what diagonaled_mm was given."
         )
     dilation = _dilation_tensor(d, heads)
-    recheck(slots == expected, f"input_tensor must have {expected} slots")
-    length = frozen(length, "the length")
-    outside = empty_band_slots.way(dilation)(dilation, length, w, expected, input_tensor.device)
+    if torch.jit.is_tracing():  # It would fix the length, and it cannot record a device.
+        recheck(slots == expected, f"input_tensor must have {expected} slots")
+        nothing = input_tensor.detach()[..., :0]  # Its scores are 0, and its empty slots hold 1.
+        marks = slot_product(nothing, nothing, SCORES, dilation, w, expected, length, 1.0)
+        input_tensor.masked_fill_(marks.bool(), -math.inf)
+        return
+    outside = empty_band_slots.way(dilation)(dilation, length, w, slots, input_tensor.device)
     if way_down(input_tensor, dilation) == DISPATCHED:  # A tracer does not know the dilations.
         input_tensor.masked_fill_(beside(input_tensor, outside), -math.inf)
         return

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from longattn.ops._tracing import frozen
+
 
 @dataclass(frozen=True)
 class GlobalTokens:
@@ -16,7 +18,8 @@ class GlobalTokens:
     @staticmethod
     def find(mask: torch.Tensor) -> "GlobalTokens | None":
         """Return the tokens at which `mask` is true, or None if there are none."""
-        slots = int(mask.sum(dim=1).max()) if mask.numel() else 0
+        most = mask.sum(dim=1).max() if mask.numel() else 0
+        slots = frozen(most, "the most global tokens in a sample")
         if slots == 0:
             return None
         positions = mask.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :slots]
@@ -48,4 +51,4 @@ class GlobalTokens:
         return self.used[:, :, None] & (tokens <= self.positions[:, :, None])
 
     def _samples(self) -> torch.Tensor:
-        return torch.arange(len(self.positions), device=self.positions.device)[:, None]
+        return torch.arange(self.positions.shape[0], device=self.positions.device)[:, None]

@@ -14,6 +14,7 @@ from torch.nn.functional import dropout
 import longattn
 from longattn.compat.longformer._diagonals import diagonaled_mm
 from longattn.compat.longformer._global_tokens import GlobalTokens
+from longattn.ops._tracing import recheck
 
 Tensor = torch.Tensor
 
@@ -88,6 +89,8 @@ def _check_inputs(hidden: Tensor, signs: Tensor | None) -> None:
             f"attention_mask must have one entry for each token, {tuple(hidden.shape[:2])}; "
             f"got shape {tuple(signs.shape)}."
         )
+    fits = (signs.shape[0] == hidden.shape[0]) & (signs.shape[1] == hidden.shape[1])
+    recheck(fits, "attention_mask must have one entry for each token")
     if not signs.dtype.is_signed:
         raise TypeError(
             "attention_mask must be signed: negative is padding, zero is local and positive is "

@@ -4,8 +4,7 @@ from torch import Tensor
 
 from longattn.compat._operands import INDEX_DTYPES, operands, padded_product
 from longattn.ops._tracing import frozen, recheck
-
-_MAX_ENTRIES = 2**31 - 1
+from longattn.patterns._entries import MAX_ENTRIES
 
 
 def graph_mm(
@@ -49,6 +48,11 @@ def _two_dimensional(table: Tensor) -> Tensor:
         raise TypeError(
             f"q_k_mask must be a tensor, got {type(table).__name__}. Use torch.as_tensor()."
         )
+    if table.numel() > MAX_ENTRIES:
+        raise ValueError(
+            f"q_k_mask must have at most {MAX_ENTRIES} entries, got {table.numel()}. "
+            "Split its slots between several calls."
+        )
     if table.dtype not in INDEX_DTYPES:
         raise TypeError(
             f"q_k_mask must hold signed integers, got {table.dtype}{_first_entry(table)}. "
@@ -59,11 +63,6 @@ def _two_dimensional(table: Tensor) -> Tensor:
             "q_k_mask must have the shape (length, slots) or (1, length, slots), got "
             f"{tuple(table.shape)}. One table serves all samples and heads: call graph_mm once "
             "for each table."
-        )
-    if table.numel() > _MAX_ENTRIES:
-        raise ValueError(
-            f"q_k_mask must have at most {_MAX_ENTRIES} entries, got {table.numel()}. "
-            "Split its slots between several calls."
         )
     if table.dim() == 2:
         return table

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longattn.patterns import Graph, _indices, _pyramid
+from longattn.patterns._entries import MAX_ENTRIES
 
 Device = torch.device | str | int | None
 
@@ -35,6 +36,15 @@ def get_q_k(
     length = _indices.whole("input_size", input_size)
     strides = _strides("stride", stride)
     reach = _indices.whole("window_size", window_size) // 2
+    sizes = _pyramid.level_sizes(length, strides)
+    levels = zip(sizes, sizes[1:], strides, strict=False)
+    # A level's last parent has the most children, as it adopts those that are left over.
+    children = max((size - (above - 1) * step for size, above, step in levels if above), default=0)
+    if (entries := sum(sizes) * (2 * reach + children + 2)) > MAX_ENTRIES:
+        raise ValueError(
+            f"the table must have at most {MAX_ENTRIES} entries, got {entries}. Use smaller "
+            "sizes, or longattn.Graph.pyramid, which stores no empty slots."
+        )
     near = _pyramid.neighbours(length, strides, reach)
     # Before the start, upstream leaves the position itself: -1, -2 and so on.
     start = near[: min(reach, length)]
@@ -43,7 +53,7 @@ def get_q_k(
 
     child, parent = _pyramid.families(length, strides)
     rank = child - torch.searchsorted(parent, parent)
-    family = near.new_full((len(near), int(rank.max()) + 2 if len(rank) else 1), -1)
+    family = near.new_full((len(near), children + 1), -1)
     family[parent, rank] = child
     family[child, -1] = parent
     return torch.cat([near, family], dim=1).to(device=device, dtype=torch.int32)
