@@ -6,6 +6,7 @@ import sys
 
 #: Each command's module has `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
+    "check": ("longattn._cli.check", "run a file of your own kernels against its reference"),
     "doctor": ("longattn._cli.doctor", "show versions and kernels, and run a self-test"),
     "show": ("longattn._cli.show", "draw a pattern in the terminal or as a PNG, with its density"),
     "tune": ("longattn._cli.tuner", "search for the fastest tiles on your own pattern and shapes"),

@@ -3,9 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-
-from longattn._spec.abi import ABI
-from longattn._spec.kernel import Parameters
+from typing import Any
 
 MANIFEST_FILE = "manifest.json"
 #: Raised whenever a field of the manifest is removed or changes its meaning.
@@ -20,7 +18,7 @@ class Library:
     target: str
     machine: str  # The host that it was linked for, as `platform.machine()` spells it.
     sha256: str
-    kernels: Mapping[str, Parameters]  # The tile that each exported kernel was built with.
+    kernels: Mapping[str, Mapping[str, int | str]]  # The tile that each kernel was built with.
     architectures: Sequence[str] = ()  # CUDA only: "sm_80" is machine code, "compute_90" is PTX.
 
 
@@ -29,10 +27,11 @@ class Manifest:
     """What a build made, and from what. It holds no date, path or host name."""
 
     version: str  # Of longattn.
+    abi: int
     libraries: Sequence[Library]
     toolchain: Mapping[str, str] = field(default_factory=dict)  # Package name to version.
     tuning: Mapping[str, str] = field(default_factory=dict)  # Record's file name to its SHA-256.
-    abi: int = ABI
+    interfaces: Mapping[str, Any] = field(default_factory=dict)  # Of users' kernels, by name.
 
     def to_json(self) -> str:
         fields = {"format": MANIFEST_FORMAT, **asdict(self)}
@@ -46,6 +45,6 @@ class Manifest:
             if (found := fields.pop("format")) != MANIFEST_FORMAT:
                 raise ValueError(f"its format is {found!r}, and only {MANIFEST_FORMAT} is known")
             libraries = [Library(**entry) for entry in fields.pop("libraries")]
-            return cls(libraries=libraries, abi=fields.pop("abi"), **fields)
+            return cls(libraries=libraries, **fields)
         except (KeyError, TypeError) as error:
             raise ValueError(f"a field is missing or unknown: {error}") from error

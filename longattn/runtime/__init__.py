@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from longattn.runtime import _loader
-from longattn.runtime._errors import LoadError
+from . import _call, _loader
+from ._errors import LoadError
 
 __all__ = ["LoadError", "kernel"]
 
@@ -17,6 +17,13 @@ def kernel(name: str, device: torch.device | None = None) -> Callable[..., Any]:
     """Return the compiled kernel `name` for a device, or for the CPU if none is given.
 
     The kernel takes torch tensors, ints and floats, and writes its results into some of the
-    tensors. `LoadError` says why this installation or this machine cannot run it.
+    tensors. A kernel from a user's file runs on their device, whichever is given here.
+    `LoadError` says why this installation or this machine cannot run it.
     """
-    return _loader.load(_loader.kernel_folder(), device).function(name)
+    folder = _loader.kernel_folder()
+
+    def find(device: torch.device | None) -> Callable[..., Any]:
+        return _loader.load(folder, device).function(name)
+
+    interface = _loader.read_manifest(folder).interfaces.get(name)
+    return find(device) if interface is None else _call.Kernel(name, interface, find)

@@ -4,6 +4,8 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ._owner import NAME
+
 DRIVER_LIBRARY = "libcuda.so.1"
 #: The first driver release that runs each major version of CUDA.
 _FIRST_DRIVERS = {12: 525, 13: 580}
@@ -47,15 +49,7 @@ def probe(index: int) -> Gpu:
 
 
 def obstacle(gpu: Gpu, architectures: Sequence[str], toolkit: str) -> str | None:
-    """Say why a build cannot run on `gpu`, and what to do, or return None if it can.
-
-    `architectures` is empty for a build with no CUDA kernels. `toolkit` is nvcc's version.
-    """
-    if not architectures:
-        return (
-            "This build of longattn has CPU kernels only. Install a wheel from `scripts/dev "
-            "build`, or reinstall from source with CUDA switched on, as docs/cuda.md shows."
-        )
+    """Say why a build by nvcc version `toolkit` cannot run on `gpu`, or None if it can."""
     major, minor = map(int, toolkit.split(".")[:2])
     return _driver_obstacle(gpu, major) or _card_obstacle(gpu, architectures, (major, minor))
 
@@ -75,9 +69,9 @@ def _driver_obstacle(gpu: Gpu, major: int) -> str | None:
         )
     if (0, 0) < gpu.driver < (major, 0):
         return (
-            f"The NVIDIA driver is too old: it runs CUDA {_dotted(gpu.driver)}, and longattn was "
+            f"The NVIDIA driver is too old: it runs CUDA {_dotted(gpu.driver)}, and {NAME} was "
             f"built with CUDA {major}. Install {needed}, or rebuild with a CUDA 12 toolkit, "
-            "as docs/cuda.md shows."
+            "as longattn's docs/cuda.md shows."
         )
     if gpu.error in (_NO_DEVICE_ERROR, _INVALID_DEVICE_ERROR):
         return (
@@ -103,7 +97,7 @@ def _card_obstacle(gpu: Gpu, architectures: Sequence[str], toolkit: Version) -> 
         return None
     if not any(ptx <= gpu.capability for ptx in built("compute_")):
         return (
-            f"This card is not supported: {card}, and longattn was built for "
+            f"This card is not supported: {card}, and {NAME} was built for "
             f"{', '.join(architectures)}. Use an Ampere or newer card, or the CPU."
         )
     if gpu.driver is not None and gpu.driver < toolkit:

@@ -1,6 +1,7 @@
 """From a folder of libraries to callable kernels. Nothing is opened before it is verified."""
 
 import ctypes
+import difflib
 import functools
 import hashlib
 import os
@@ -11,15 +12,13 @@ from typing import Any
 
 import torch
 
-from longattn._spec.abi import ABI
-from longattn._spec.manifest import MANIFEST_FILE, Library, Manifest
-from longattn._spec.targets import CUDA
-from longattn._version import __version__
-from longattn.runtime import _cuda, _targets
-from longattn.runtime._errors import REINSTALL, LoadError
-from longattn.runtime._ffi import import_ffi
+from .._spec.manifest import MANIFEST_FILE, Library, Manifest
+from .._spec.targets import CUDA
+from . import _targets
+from ._errors import LoadError
+from ._ffi import import_ffi
+from ._owner import ABI, ADD_CUDA, FOLDER_VARIABLE, NAME, REINSTALL, VERSION
 
-FOLDER_VARIABLE = "LONGATTN_KERNELS"
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 
 
@@ -32,14 +31,17 @@ class Loaded:
 
     def function(self, name: str) -> Callable[..., Any]:
         if name not in self.library.kernels:
+            close = ", ".join(difflib.get_close_matches(name, self.library.kernels, cutoff=0))
             raise LoadError(
-                f"{self.library.file} was built without the kernel {name!r}. {REINSTALL}"
+                f"{self.library.file} was built without the kernel {name!r}. "
+                f"The nearest names are {close}. {REINSTALL}"
             )
         return self.module[name]
 
 
 def kernel_folder() -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or Path(__file__).parents[1] / "_kernels").resolve()
+    chosen = FOLDER_VARIABLE and os.environ.get(FOLDER_VARIABLE)
+    return Path(chosen or Path(__file__).parents[1] / "_kernels").resolve()
 
 
 @functools.cache
@@ -47,10 +49,10 @@ def load(folder: Path, device: torch.device | None = None) -> Loaded:
     """Open the library in `folder` that serves a device."""
     manifest = read_manifest(folder)
     if device is None or device.type == "cpu":
-        return _open(folder, _cpu_library(manifest))
+        return open_library(folder, _cpu_library(manifest))
     if device.type == "cuda":
-        return _open(folder, _cuda_library(manifest, device))
-    raise LoadError(f"longattn has kernels for CPU and CUDA devices, got {device}.")
+        return open_library(folder, _cuda_library(manifest, device))
+    raise LoadError(f"{NAME} has kernels for CPU and CUDA devices, got {device}.")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -61,10 +63,10 @@ def read_manifest(folder: Path) -> Manifest:
         raise LoadError(f"Cannot read {path}: {error.strerror}. {REINSTALL}") from error
     except ValueError as error:
         raise LoadError(f"{path} is not a usable manifest: {error}. {REINSTALL}") from error
-    if (manifest.version, manifest.abi) != (__version__, ABI):
+    if (manifest.version, manifest.abi) != (VERSION, ABI):
         raise LoadError(
             f"{path} was built by longattn {manifest.version} with ABI {manifest.abi}, "
-            f"and this is longattn {__version__} with ABI {ABI}. {REINSTALL}"
+            f"and this runtime is longattn {VERSION} with ABI {ABI}. {REINSTALL}"
         )
     return manifest
 
@@ -85,22 +87,23 @@ def _cpu_library(manifest: Manifest) -> Library:
         return library
     reasons = "".join(f"\n  {target}: {why}" for target, why in choice.rejected.items())
     raise LoadError(
-        f"None of longattn's CPU kernels can run here:{reasons}\nUse a build for this machine "
+        f"None of {NAME}'s CPU kernels can run here:{reasons}\nUse a build for this machine "
         f"(Linux on x86-64 or aarch64), and leave {_targets.TARGET_VARIABLE} unset."
     )
 
 
 def _cuda_library(manifest: Manifest, device: torch.device) -> Library:
-    library = find_library(manifest, CUDA)
-    architectures = library.architectures if library else ()
+    if not (library := find_library(manifest, CUDA)):
+        raise LoadError(f"This build of {NAME} has CPU kernels only. {ADD_CUDA}")
+    from . import _cuda  # A package with no CUDA library leaves this module out.
+
     gpu = _cuda.probe(device.index or 0)
-    if why := _cuda.obstacle(gpu, architectures, manifest.toolchain.get(CUDA, "")):
+    if why := _cuda.obstacle(gpu, library.architectures, manifest.toolchain[CUDA]):
         raise LoadError(why)
-    assert library is not None
     return library
 
 
-def _open(folder: Path, library: Library) -> Loaded:
+def open_library(folder: Path, library: Library) -> Loaded:
     path = folder / library.file
     _verify(path, library)
     try:
@@ -136,7 +139,7 @@ def _bind_threads(path: Path) -> None:
         parallel_for, get_num_threads = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
     except AttributeError as error:
         raise LoadError(
-            f"longattn needs torch 2.10 or newer, got {torch.__version__}. Upgrade torch."
+            f"{NAME} needs torch 2.10 or newer, got {torch.VERSION}. Upgrade torch."
         ) from error
     # After a fork, torch's pool may wait for threads that only the parent has. The shim sees
     # later forks by itself.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from longattn._spec.targets import CPU_TARGETS, CpuTarget
+from .._spec.targets import CPU_TARGETS, CpuTarget
 
 TARGET_VARIABLE = "LONGATTN_CPU_TARGET"
 

@@ -15,7 +15,7 @@ from support import children
 from support.project import BASELINE, CHECKOUT
 
 from longattn import __main__
-from longattn._cli.tuner.children import Bench
+from longattn._cli.tuner.bench import Bench
 from longattn.compiler.build.cache import Cache
 
 EXAMPLE = CHECKOUT / "examples" / "pattern_conv.py"

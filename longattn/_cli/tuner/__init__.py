@@ -3,9 +3,9 @@
 import argparse
 import signal
 
+from longattn._cli.children import ChildError
 from longattn._cli.tuner import report, session
 from longattn._cli.tuner.arguments import add_arguments
-from longattn._cli.tuner.children import ChildError
 
 __all__ = ["add_arguments", "run"]
 

@@ -43,7 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a .npz or .pt file with the arguments of its `run`, by name (repeatable)",
+        help="a .npz or .pt file with a kernel's arguments, by name (repeatable)",
+    )
+    own.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="of the kernels that the inputs fit, tune those whose names match (repeatable)",
     )
 
     search = parser.add_argument_group("search")

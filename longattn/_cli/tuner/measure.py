@@ -15,11 +15,9 @@ import torch
 from torch import Tensor
 
 from longattn import runtime
-from longattn._cli.tuner.workloads import Call, Workload
-from longattn.runtime._loader import FOLDER_VARIABLE
+from longattn._cli.workload import Call, Workload
+from longattn.runtime._owner import FOLDER_VARIABLE
 
-#: Of each element's own size, plus as much of the largest that is expected.
-_TOLERANCES = {torch.float64: 1e-10, torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _MIN_ROUNDS = 3
 _MIN_SAMPLE_SECONDS = 2e-3
 
@@ -38,32 +36,8 @@ class Order:
     answer: str  # The file to write the times to.
 
 
-def mismatch(
-    results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float | None
-) -> str | None:
-    """Describe the first element that is wrong, if one is."""
-    shapes = [[tuple(tensor.shape) for tensor in tensors] for tensors in (results, expected)]
-    if shapes[0] != shapes[1]:
-        return f"the shapes are {shapes[0]}, not {shapes[1]}"
-    sizes = [t.double().nan_to_num(0, 0, 0).abs().max() if t.numel() else 0.0 for t in expected]
-    for number, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        allowed = _TOLERANCES.get(result.dtype, 0.0) if tolerance is None else tolerance
-        # A result that should be zero throughout still carries the others' rounding.
-        largest = max(float(sizes[number]), 0.01 * float(max(sizes)))
-        result, wanted = result.detach().cpu().double(), wanted.double()
-        wrong = ~torch.isclose(result, wanted, allowed, allowed * largest, equal_nan=True)
-        if wrong.any():
-            at = tuple(wrong.nonzero()[0].tolist())
-            return f"result {number} at {list(at)} is {result[at]:.6g}, not {wanted[at]:.6g}"
-    return None
-
-
 def _check(workload: Workload, expected: Sequence[Tensor], device: torch.device) -> None:
-    # This fills new tensors with NaN, which exposes any part that a kernel leaves unwritten.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    problem = mismatch(workload.prepare(device)(), expected, workload.tolerance)
-    torch._C._set_deterministic_algorithms(False)
-    if problem:
+    if problem := workload.problem(expected, device):
         sys.exit(f"wrong result on {workload.label}: {problem}")
 
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from longattn._cli.children import ChildError, TimeLimitError
 from longattn._cli.tuner import report
-from longattn._cli.tuner.children import ChildError, TimeLimitError
 from longattn._cli.tuner.journal import Journal, Times, Trial
 from longattn._spec.kernel import Parameters
 

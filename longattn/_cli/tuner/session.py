@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from longattn._cli import own_calls
+from longattn._cli.children import ChildError
 from longattn._cli.tuner import report, workloads
-from longattn._cli.tuner.children import Bench, ChildError
+from longattn._cli.tuner.bench import Bench
 from longattn._cli.tuner.journal import Journal, Times, Trial, write_whole
 from longattn._cli.tuner.search import Search, Space, winner
-from longattn._cli.tuner.workloads import Workload
+from longattn._cli.workload import Workload
 from longattn._spec.kernel import Parameters
 from longattn._spec.records import TuningRecord
 from longattn._spec.targets import CPU_TARGETS, CUDA
@@ -90,7 +92,9 @@ def _target(requested: str | None) -> str:
 def _subjects(options: argparse.Namespace, bench: Bench) -> list[Subject]:
     calls = [] if options.kernel else list(workloads.for_patterns(options))
     catalogue = bench.catalogue()  # This also checks a user's kernel file.
-    calls += [workloads.own_kernel(options.kernel, inputs) for inputs in options.inputs]
+    interfaces = {name: x["interface"] for name, x in catalogue.items() if "interface" in x}
+    for inputs in options.inputs:
+        calls += own_calls.from_file(options.kernel, interfaces, inputs, options.only)
     launches = [(call, *call.kernels(torch.device(bench.device))) for call in calls]
     names = dict.fromkeys(name for call, _, names in launches if call.timed for name in names)
     spaces = {name: catalogue[name]["space"] for name in names if name in catalogue}
@@ -104,7 +108,8 @@ def _subjects(options: argparse.Namespace, bench: Bench) -> list[Subject]:
         key = hashlib.sha256(facts.encode()).hexdigest()
         subjects.append(Subject(name, catalogue[name]["tile"], space, mine, library, key))
     if not subjects:
-        raise ValueError(f"No kernel that is launched has a tile to search: {list(names)}.")
+        remedy = " Give the file a TILE and a SPACE." if options.kernel else ""
+        raise ValueError(f"No kernel that is launched has a tile to search: {list(names)}.{remedy}")
     return subjects
 
 

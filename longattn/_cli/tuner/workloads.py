@@ -3,66 +3,23 @@
 import argparse
 import ctypes
 import hashlib
-import runpy
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from longattn import runtime
 from longattn._cli import readers
-from longattn._cli.readers.arrays import read_entries
 from longattn._cli.readers.names import named_pattern
 from longattn._cli.tuner import oracle
+from longattn._cli.workload import Call, Workload
 from longattn.functional import attention
 from longattn.patterns import BlockSparse, Graph
 from longattn.patterns._indices import whole
 
-Call = Callable[[], Sequence[Tensor]]
-
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
 _AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256))
-
-
-class Workload(ABC):
-    """One call with its inputs. It is pickled, with what it should return, for the children."""
-
-    label: str
-    timed = True
-    tolerance: float | None = None  # By default it follows from the result's dtype.
-
-    @abstractmethod
-    def prepare(self, device: torch.device) -> Call:
-        """Do whatever is not to be timed, and return the call."""
-
-    @abstractmethod
-    def expected(self) -> list[Tensor]:
-        """Return what the call should give, computed without any of the kernels."""
-
-    @abstractmethod
-    def data(self) -> list[object]:
-        """Return all that the call depends on, so that a search can tell whether to resume."""
-
-    def kernels(self, device: torch.device) -> tuple[list[str], list[str]]:
-        """Return the kernels that `prepare` launches, and those that the call does. None is run."""
-        names: list[str] = []
-
-        def note(name: str, device: torch.device | None = None) -> Callable[..., None]:
-            return lambda *arguments: names.append(name)
-
-        load, runtime.kernel = runtime.kernel, note  # type: ignore[assignment]
-        try:
-            call = self.prepare(device)
-            before = len(names)
-            call()
-        finally:
-            runtime.kernel = load
-        return names[:before], names[before:]
 
 
 @dataclass
@@ -90,53 +47,6 @@ class Attention(Workload):
     def data(self) -> list[object]:
         *band, index = self.sized.traversal()
         return [self.label, *band, *(index or ()), *(t.stride() for t in self.tensors)]
-
-
-@dataclass
-class OwnKernel(Workload):
-    """The `run` of a user's kernel file, checked against its `reference`."""
-
-    label: str
-    path: Path
-    inputs: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        names = runpy.run_path(str(self.path))
-        if missing := [name for name in ("run", "reference") if not callable(names.get(name))]:
-            raise ValueError(f"To be tuned, {self.path} must define the function {missing[0]}.")
-        self.tolerance = names.get("TOLERANCE")
-
-    def prepare(self, device: torch.device) -> Call:
-        return self._bind("run", lambda tensor: tensor.to(device, copy=True))
-
-    def expected(self) -> list[Tensor]:
-        def widen(tensor: Tensor) -> Tensor:
-            return tensor.to(torch.float64 if tensor.is_floating_point() else None, copy=True)
-
-        return list(self._bind("reference", widen)())
-
-    def data(self) -> list[object]:
-        return [self.path.read_bytes(), *self.inputs, *self.inputs.values()]
-
-    def _bind(self, name: str, convert: Callable[[Tensor], Tensor]) -> Call:
-        function = runpy.run_path(str(self.path))[name]
-        inputs = {k: convert(v) if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
-
-        def call() -> Sequence[Tensor]:
-            result = function(**inputs)
-            return [result] if isinstance(result, Tensor) else result
-
-        return call
-
-
-def own_kernel(path: Path, inputs: Path) -> Workload:
-    entries = read_entries(inputs)
-    if not all(name.isidentifier() for name in entries):
-        raise ValueError(
-            f"{inputs} must name each argument of `run`, got {list(entries)}. "
-            "Save a dict with torch.save, or pass keywords to numpy.savez."
-        )
-    return OwnKernel(f"{path.stem} on {inputs.name}", path.resolve(), entries)
 
 
 def for_patterns(options: argparse.Namespace) -> Iterator[Workload]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from longattn._spec.abi import ABI
 from longattn._spec.manifest import MANIFEST_FILE, Library, Manifest
 from longattn._version import __version__
 from longattn.compiler.build.cache import Cache, make_key, sha256, write_atomically
@@ -44,7 +45,7 @@ def select(jobs: Sequence[Job], only: Sequence[str]) -> list[Job]:
 
 
 def build(
-    jobs: Sequence[Job], settings: Settings, tuning: Mapping[str, str] | None = None
+    jobs: Sequence[Job], settings: Settings, tuning: Mapping[str, str] | None = None, abi: int = ABI
 ) -> dict[str, bytes]:
     """Return the libraries and their manifest, by file name. The jobs' order does not matter."""
     if repeated := [name for name, count in Counter(map(str, jobs)).items() if count > 1]:
@@ -61,7 +62,9 @@ def build(
         tiles = {kernel.name: dict(kernel.tile) for kernel, _ in members}
         digest = sha256(files[file])
         libraries.append(Library(file, name, target.machine, digest, tiles, target.architectures))
-    manifest = Manifest(__version__, libraries, toolchain, dict(tuning or {}))
+    kernels = [job.kernel for job in jobs]
+    interfaces = {each.name: each.interface for each in kernels if each.interface is not None}
+    manifest = Manifest(__version__, abi, libraries, toolchain, dict(tuning or {}), interfaces)
     return {**files, MANIFEST_FILE: manifest.to_json().encode()}
 
 

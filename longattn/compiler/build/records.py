@@ -17,15 +17,17 @@ COMMITTED = Path(__file__).parents[1] / "tuning"
 _REMEDY = "Run the tuner again, or drop the record."
 
 
-def apply(jobs: Sequence[Job], extra: Sequence[Path] = ()) -> tuple[list[Job], dict[str, str]]:
+def apply(
+    jobs: Sequence[Job], extra: Sequence[Path] = (), committed: bool = True
+) -> tuple[list[Job], dict[str, str]]:
     """Return the jobs with their tuned tiles, and the SHA-256 of each record used, by name.
 
     The committed records come first, by name, then `extra`. A later record overrides an earlier.
     """
-    committed = [(f"{COMMITTED.name}/{path.name}", path) for path in COMMITTED.glob("*.json")]
+    ours = [(f"{COMMITTED.name}/{x.name}", x) for x in COMMITTED.glob("*.json") if committed]
     tuned = list(jobs)
     used: dict[str, str] = {}
-    for name, path in [*sorted(committed), *((path.name, path) for path in extra)]:
+    for name, path in [*sorted(ours), *((path.name, path) for path in extra)]:
         data, record = _read(path)
         places = {j.kernel.name: at for at, j in enumerate(jobs) if j.target.name == record.target}
         if not places and path in extra:
@@ -46,6 +48,10 @@ def apply(jobs: Sequence[Job], extra: Sequence[Path] = ()) -> tuple[list[Job], d
             job = jobs[places[kernel]]
             tuned[places[kernel]] = replace(job, kernel=_with_tile(job.kernel, tile, path))
     return tuned, used
+
+
+def target_of(path: Path) -> str:
+    return _read(path)[1].target
 
 
 def _read(path: Path) -> tuple[bytes, TuningRecord]:

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from longattn._spec import user_files
 from longattn.compiler.build.cache import sha256
 from longattn.compiler.build.errors import BuildError
 
 PACKAGE = Path(__file__).resolve().parents[2]
 #: A pin enters a key by its value, so that moving one rebuilds only what that tool made.
 _PINS = PACKAGE / "compiler" / "pins.py"
+#: Stands as the generator of every kernel that a user's `kernels()` returns.
+OF_FUNCTIONS = "longattn.compiler.build.primfunc.files:generator"
 
 
 def load_generator(reference: str) -> Callable[..., Any]:
@@ -22,11 +25,30 @@ def load_generator(reference: str) -> Callable[..., Any]:
     module, _, function = reference.rpartition(":")
     if not module.endswith(".py"):
         return getattr(importlib.import_module(module), function)
-    spec = importlib.util.spec_from_file_location(f"_longattn_user_{Path(module).stem}", module)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return getattr(loaded, function)
+    return user_files.load(Path(module))[function]
+
+
+def neighbours(path: Path) -> tuple[Path, ...]:
+    """Return a user's file that has just been loaded, and their other files that it may import."""
+    found: set[Path] = set()
+    pending = [path, *user_files.imported()]
+    while pending:
+        if (file := pending.pop()) not in found:
+            found.add(file)
+            roots = [path.parent, *map(Path, sys.path)]
+            for name in _imported_names(file, file.read_bytes()):
+                level = len(name) - len(name.lstrip("."))
+                folders = list(file.parents)[level - 1 : level] if level else roots
+                files = (x for folder in folders for x in _files(folder, name[level:].split(".")))
+                pending += [each.resolve() for each in files if user_files.is_users(each)]
+    return tuple(sorted(found))
+
+
+def _files(folder: Path, parts: list[str]) -> Iterator[Path]:
+    """Yield the files that an import of a dotted name would run."""
+    for part in filter(None, parts):
+        folder /= part
+        yield from filter(Path.is_file, (folder.with_suffix(".py"), folder / "__init__.py"))
 
 
 def fingerprint(modules: Iterable[str]) -> list[str]:
@@ -76,5 +98,7 @@ def _names(node: ast.AST, path: Path) -> Iterator[str]:
         if node.level and path.is_relative_to(PACKAGE):
             package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
             base = importlib.util.resolve_name("." * node.level + base, package)
+        else:
+            base = "." * node.level + base
         yield base
-        yield from (f"{base}.{alias.name}" for alias in node.names)
+        yield from (f"{base}{'.' * bool(base.strip('.'))}{alias.name}" for alias in node.names)

@@ -1,59 +1,75 @@
-"""Reads the file of a user's own kernel. docs/tuning.md describes it."""
+"""Reads a file of a user's own kernels. docs/own-kernels.md describes it."""
 
 import contextlib
 import re
-import runpy
 import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from longattn._spec import user_files
 from longattn._spec.kernel import Kernel
 from longattn._spec.targets import CUDA
+from longattn.compiler.build import mistakes, sources
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.build.targets import Target
-from longattn.compiler.build.workers import Job
+from longattn.compiler.build.workers import Job, UserFile
 
 
 def jobs(path: Path, targets: Sequence[Target]) -> list[Job]:
-    """Return the file's kernel, named after the file, for each target that it can generate."""
-    if not re.fullmatch(r"[A-Za-z_]\w*\.py", path.name, re.ASCII):
+    """Return the file's kernels, for each target that it can generate."""
+    if not path.is_file():
+        raise BuildError(f"There is no kernel file {path}.")
+    if path.suffix != ".py":
+        raise BuildError(f"A kernel file is Python, named like my_kernel.py, got {path.name}.")
+    path = path.resolve()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output may be a listing.
+            names = user_files.load(path)
+            _check_parameters(path, names.get("TILE", {}), names.get("SPACE", {}))
+            ordinary = callable(names.get("kernels"))
+            return (_of_functions if ordinary else _of_generators)(path, names, targets)
+    except BuildError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BuildError(
+            mistakes.explain(error) if user_files.line_of(error) else f"{path}: {error}"
+        ) from None
+
+
+def _of_functions(path: Path, names: Mapping[str, Any], targets: Sequence[Target]) -> list[Job]:
+    """Return the kernels of `kernels()`. An edit rebuilds those whose functions it changes."""
+    from longattn.compiler.build.primfunc.files import KernelFile
+
+    tile, space = names.get("TILE", {}), names.get("SPACE", {})
+    if tile and "schedule" not in names:
+        raise BuildError(f"{path}: TILE holds the parameters of `schedule`. Define that too.")
+    described = KernelFile(path, names).describe()
+    file = UserFile(path, sources.neighbours(path) if "schedule" in names else None)
+    kernels = [
+        Kernel(name, sources.OF_FUNCTIONS, {"_digest": digest}, tile, space, interface)
+        for name, (interface, digest) in described.items()
+    ]
+    return [Job(target, kernel, file) for target in targets for kernel in kernels]
+
+
+def _of_generators(path: Path, names: Mapping[str, Any], targets: Sequence[Target]) -> list[Job]:
+    """Return the one kernel of `generate` and `generate_cuda`, named after the file."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", path.stem, re.ASCII):
         raise BuildError(
             f"A kernel is named after its file, so that must be like my_kernel.py, got {path.name}."
         )
-    names = _load(path)
-    tile, space = names.get("TILE", {}), names.get("SPACE", {})
-    _check_parameters(path, tile, space)
-    generators = [(target, _generator(target)) for target in targets]
+    generators = [(each, "generate_cuda" if each.name == CUDA else "generate") for each in targets]
     if not any(callable(names.get(function)) for _, function in generators):
-        wanted = " or ".join(sorted({function for _, function in generators}))
-        raise BuildError(f"{path} must define the function {wanted}. See docs/tuning.md.")
+        wanted = " or ".join([*sorted({function for _, function in generators}), "kernels"])
+        raise BuildError(f"{path} must define the function {wanted}. See docs/own-kernels.md.")
+    tile, space = names.get("TILE", {}), names.get("SPACE", {})
+    file = UserFile(path, sources.neighbours(path))
     return [
-        Job(target, Kernel(path.stem, f"{path.resolve()}:{function}", tile=tile, space=space))
+        Job(target, Kernel(path.stem, f"{path}:{function}", {}, tile, space, interface={}), file)
         for target, function in generators
         if function in names
     ]
-
-
-def _generator(target: Target) -> str:
-    return "generate_cuda" if target.name == CUDA else "generate"
-
-
-def _load(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise BuildError(f"There is no kernel file {path}.")
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # Standard output may be a listing.
-            return runpy.run_path(str(path))
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        hint = " The build has no torch: import it inside the functions that use it."
-        raise BuildError(
-            f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}."
-            + (hint if isinstance(error, ImportError) and error.name == "torch" else "")
-        ) from None
 
 
 def _check_parameters(path: Path, tile: Any, space: Any) -> None:

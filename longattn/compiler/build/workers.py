@@ -1,5 +1,6 @@
 """Compiles kernels in worker processes, so that TVM never enters the process that asks."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -10,12 +11,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from pathlib import Path
 
+from longattn._spec import user_files
 from longattn._spec.kernel import Kernel
-from longattn.compiler.build import sources
-from longattn.compiler.build.cache import Cache, make_key
+from longattn.compiler.build import mistakes, sources
+from longattn.compiler.build.cache import Cache, make_key, sha256
 from longattn.compiler.build.errors import BuildError
-from longattn.compiler.build.targets import Target
+from longattn.compiler.build.targets import Generator, Target
 
 # Both longattn and tvm_ffi import torch if they can. Hiding it saves each worker seconds and
 # makes every machine alike. This is text because loading a function of ours would import longattn.
@@ -33,23 +36,65 @@ import {__name__}
 
 
 @dataclass(frozen=True)
+class UserFile:
+    """The file that a user's kernel comes from."""
+
+    path: Path
+    #: It and the neighbours that it may import. None if the kernel's options hold all that counts.
+    followed: tuple[Path, ...] | None
+
+
+@dataclass(frozen=True)
 class Job:
     """One kernel for one target."""
 
     target: Target
     kernel: Kernel
+    file: UserFile | None = None
 
     def __str__(self) -> str:
         return f"{self.target.name} {self.kernel.name}"
 
     def key(self) -> str:
         module, _, function = self.kernel.generator.rpartition(":")
+        files = (self.file and self.file.followed) or ()
+        named = sorted((os.path.relpath(x, files[0].parent), sha256(x.read_bytes())) for x in files)
         return make_key(
             name=self.kernel.name,
-            generator=(function, sources.fingerprint([module])),
+            generator=(function, sources.fingerprint([module, *map(str, files)]), *named),
             parameters={**self.kernel.options, **self.kernel.tile},
             target=self.target.compile_inputs(),
         )
+
+    def generator(self) -> Generator:
+        """Return the kernel's generator. This imports TVM."""
+        found = sources.load_generator(self.kernel.generator)
+        if self.file is None:
+            return found
+        if self.kernel.generator == sources.OF_FUNCTIONS:
+            return found(self.file.path)
+        return mistakes.checked(found)
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn whatever goes wrong in compiling into a `CompileError`."""
+        try:
+            yield
+        except Exception as error:
+            if self.file and user_files.line_of(error):
+                why = mistakes.explain(error)
+            elif isinstance(error, OSError):
+                raise
+            else:
+                why = _describe(error)
+            raise CompileError(f"Cannot compile {self}: {why}", self) from None
+
+
+class CompileError(BuildError):
+    """One job failed. The arguments are the message and the job."""
+
+    def __str__(self) -> str:
+        return self.args[0]
 
 
 def compile_all(
@@ -93,16 +138,14 @@ def _exit_with_parent() -> None:
 
 def _compile(job: Job, key: str, cache: Cache) -> tuple[bytes, float]:
     def make() -> bytes:
-        try:
-            generator = sources.load_generator(job.kernel.generator)
-            code = job.target.compile(job.kernel, generator, cache.folder)
-        except OSError:
-            raise
-        except Exception as error:
+        with job.explained():
+            code = job.target.compile(job.kernel, job.generator(), cache.folder)
+        followed = job.file and job.file.followed
+        if followed and (missed := user_files.imported().difference(followed)):
             raise BuildError(
-                f"Cannot compile {job}: {_describe(error)}\nTo retry it alone: python -m "
-                f"longattn.compiler kernels --target {job.target.name} --only {job.kernel.name}"
-            ) from None
+                f"{job} imports {min(missed)} in a way that the cache cannot follow. "
+                "Import it with an `import` statement."
+            )
         if job.key() != key:
             raise BuildError(f"The source of {job} changed while it was compiled. Build again.")
         return code
@@ -117,7 +160,7 @@ def _describe(error: Exception) -> str:
         return str(error)
     frames = [
         frame
-        for frame in traceback.extract_tb(error.__traceback__)[1:]
+        for frame in traceback.extract_tb(error.__traceback__)[2:]
         if frame.filename.endswith(".py") and "site-packages/tvm" not in frame.filename
     ]
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames[-4:]))}".strip()

@@ -63,7 +63,7 @@ class Cuda:
         # Lowering is quick and nvcc is slow, so an edit that leaves a source alone costs little.
         key = make_key(cu=text, nvcc=self._nvcc_inputs())
         code = Cache(cache_folder).get_or_make(key, lambda: nvcc.compile_object(text, self.setup))
-        audit.check_kernel(kernel.name, code, self.setup.toolkit, kernel.interface is None)
+        audit.check_kernel(kernel.name, code, self.setup.toolkit, not kernel.interface)
         return code
 
     def link_inputs(self) -> object:

@@ -1,0 +1,137 @@
+"""Schedules a function, and lowers it to flat loops with TVM's own passes."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+from tvm.s_tir import transform as blocks
+from tvm.tirx import transform as loops
+
+from longattn._spec.targets import CpuTarget
+from longattn.compiler.build.primfunc import cpu_schedule, cuda_schedule, launches, trees, widening
+from longattn.compiler.build.primfunc.trees import Stmt
+
+#: Takes a `tvm.s_tir.Schedule` and a `tvm.target.Target`. It may return another schedule.
+Scheduler = Callable[[Any, Any], Any]
+
+# These are the steps of TVM's s_tir pipeline, less three. NarrowDataType would make offsets 32-bit,
+# StorageRewrite assumes aligned tensors, and `widening` takes the place of BF16ComputeLegalize.
+_TO_PLAIN_LOOPS = (
+    blocks.CanonicalizeLoop,
+    blocks.LowerCrossThreadReduction,
+    blocks.LowerInitBlock,
+    blocks.PlanAndUpdateBufferAllocationLocation,
+    blocks.ConvertBlocksToOpaque,
+    blocks.LiftThreadBinding,
+    blocks.ManifestSharedMemoryLocalStage,
+    blocks.CompactBufferAllocation,
+    blocks.UnifyThreadBinding,
+    blocks.LowerMatchBuffer,
+    blocks.StmtSimplify,
+    blocks.InjectSoftwarePipeline,
+    blocks.LowerOpaqueBlock,
+)
+_TO_FLAT_LOOPS = (
+    loops.ConvertSSA,
+    loops.FlattenBuffer,
+    blocks.LoopPartition,
+    loops.VectorizeLoop,
+    blocks.InjectVirtualThread,
+    blocks.InjectDoubleBuffer,
+    loops.UnrollLoop,
+    loops.ConvertSSA,
+    blocks.RewriteUnsafeSelect,
+)
+_FOR_CUDA = (
+    lambda: blocks.ThreadSync("shared"),
+    lambda: blocks.ThreadSync("shared.dyn"),
+    blocks.LowerThreadAllreduce,
+    blocks.MergeSharedMemoryAllocations,
+)
+
+
+def lower(function: Any, name: str, cpu: CpuTarget | None, scheduler: Scheduler | None) -> Any:
+    """Return a function for the CPU target, or for CUDA if there is none."""
+    target = _target(cpu)
+    with target:
+        scheduled = _by_user(function, scheduler, target) if scheduler else None
+        if scheduled is None and cpu is None:
+            scheduled = cuda_schedule.by_dlight(function)
+        if scheduled is None:
+            function = _run(_TO_PLAIN_LOOPS, _tidied(function), target)
+            function = function.with_body(_by_default(function.body, name, cpu))
+        else:
+            function = _run(_TO_PLAIN_LOOPS, scheduled, target)
+        function = _run(
+            _TO_FLAT_LOOPS, widening.with_wide_floats(function, cuda=cpu is None), target
+        )
+        if cpu:
+            return function.with_body(launches.on_cpu(function.body))
+        function = _run(_FOR_CUDA, function, target)
+        return function.with_body(launches.on_cuda(function.body))
+
+
+def _target(cpu: CpuTarget | None) -> Any:
+    if cpu:
+        triple = f"{cpu.machine}-linux-gnu"
+        return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu.llvm_cpu})
+    limits = {"max_num_threads": 1024, "max_shared_memory_per_block": 48 << 10}
+    return tvm.target.Target({"kind": "cuda", "arch": "sm_80", **limits})
+
+
+def _run(passes: Sequence[Callable[[], Any]], function: Any, target: Any) -> Any:
+    module = tvm.IRModule({"main": function.with_attr("target", target)})
+    for step in passes:
+        module = step()(module)
+    return module["main"]
+
+
+def _by_user(function: Any, scheduler: Scheduler, target: Any) -> Any:
+    """Return the function as the user schedules it, or None if they leave it alone."""
+    schedule = s_tir.Schedule(function)
+    before = schedule.mod["main"]
+    result = scheduler(schedule, target)
+    after = (result if isinstance(result, s_tir.Schedule) else schedule).mod["main"]
+    return None if tvm_ffi.structural_equal(before, after) else after
+
+
+def _tidied(function: Any) -> Any:
+    """Inline the cheap stages, and give each sum its start even if it turns out to have no term."""
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    schedule = s_tir.Schedule(function)
+    pending = list(schedule.get_child_blocks(schedule.get_sblock("root")))
+    for each in pending:
+        block = schedule.get(each)
+        pending += schedule.get_child_blocks(each)
+        with contextlib.suppress(s_tir.ScheduleError):  # An output, say, cannot be inlined.
+            if block.init is not None:
+                sums = [
+                    value
+                    for axis, value in zip(block.iter_vars, _bindings(schedule, block), strict=True)
+                    if axis.iter_type == tirx.IterVar.CommReduce
+                ]
+                for loop in schedule.get_loops(each):
+                    if trees.uses(sums, schedule.get(loop).loop_var):
+                        schedule.decompose_reduction(each, loop)
+                        break
+            elif all(call.op.name.startswith("prim.") for call in trees.find(block.body, ir.Call)):
+                schedule.compute_inline(each)
+    return schedule.mod["main"]
+
+
+def _bindings(schedule: Any, block: Any) -> Any:
+    realized = trees.find(schedule.mod["main"].body, s_tir.SBlockRealize)
+    return next(each.iter_values for each in realized if each.block.same_as(block))
+
+
+def _by_default(body: Stmt, name: str, cpu: CpuTarget | None) -> Stmt:
+    """Schedule each nest, under whatever declarations and tests of sizes come before it."""
+    if isinstance(body, tirx.SeqStmt):
+        return trees.sequence([_by_default(each, name, cpu) for each in body.seq])
+    if not trees.find(body, tirx.BufferStore):
+        return body
+    return cpu_schedule.apply(body, cpu) if cpu else cuda_schedule.apply(body, name)
