@@ -79,7 +79,12 @@ def _tensor(name: str, shape: Sequence[Expr], dtype: str) -> Var:
 
 def _in_scratch(body: Stmt, scratch: Var, signature: Signature) -> Stmt:
     """Place in `scratch` each buffer that threads share."""
-    end = index(0)
+    end, bindings = index(0), []
+
+    def named(value: Expr) -> Var:
+        """TVM writes broken C++ for a `max` inside an address."""
+        bindings.append(tirx.Bind(tirx.Var("offset", "int64"), value))
+        return bindings[-1].var
 
     def visit(node: Stmt, mutator: Any) -> Stmt:
         nonlocal end
@@ -94,11 +99,15 @@ def _in_scratch(body: Stmt, scratch: Var, signature: Signature) -> Stmt:
                 buffer,
                 buffer.name,
             )
-        start = trees.steps(end, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        end = start + trees.count(buffer.ty.shape) * tvm.DataType(trees.dtype(buffer)).itemsize
+        start = named(trees.steps(end, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT)
+        end = named(
+            start + trees.count(buffer.ty.shape) * tvm.DataType(trees.dtype(buffer)).itemsize
+        )
         return tirx.DeclBuffer(buffer, data=tirx.handle_add_byte_offset(scratch.data, start))
 
     body = tvm_ffi.structural_mutate(body, ((tirx.For, tirx.AttrStmt, tirx.AllocBuffer), visit))
-    if trees.constant(end) == 0:
+    if not bindings:
         return body
-    return trees.sequence([trees.when(scratch.ty.shape[0] < end, tirx.Return(end)), body])
+    return trees.sequence(
+        [*bindings, trees.when(scratch.ty.shape[0] < end, tirx.Return(end)), body]
+    )
