@@ -141,7 +141,7 @@ def unwritten(argument: Argument, sizes: Mapping[str, Any]) -> Tensor:
 
 
 def _sizes(interface: Interface, values: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {}
+    sizes: dict[str, Any] = {}
     for each in interface["arguments"]:
         if (value := values.get(each["name"])) is not None:
             scalar = each["shape"] is None

@@ -18,7 +18,7 @@ _FOLDER = "_longattn_user"
 _INSTALLED = [
     Path(folder).resolve()
     for folder in (
-        Path(__file__).parents[1],
+        str(Path(__file__).parents[1]),
         sysconfig.get_path("stdlib"),
         site.getusersitepackages(),
         *site.getsitepackages(),

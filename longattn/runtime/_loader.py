@@ -139,7 +139,7 @@ def _bind_threads(path: Path) -> None:
         parallel_for, get_num_threads = libtorch.torch_parallel_for, libtorch.torch_get_num_threads
     except AttributeError as error:
         raise LoadError(
-            f"{NAME} needs torch 2.10 or newer, got {torch.VERSION}. Upgrade torch."
+            f"{NAME} needs torch 2.10 or newer, got {torch.__version__}. Upgrade torch."
         ) from error
     # After a fork, torch's pool may wait for threads that only the parent has. The shim sees
     # later forks by itself.

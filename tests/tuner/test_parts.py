@@ -5,12 +5,12 @@ import torch
 from support import oracle
 
 from longattn import BlockSparse, Graph, Window
+from longattn._cli.children import ChildError, TimeLimitError
 from longattn._cli.readers import Sized
 from longattn._cli.tuner import oracle as tuner_oracle
-from longattn._cli.children import ChildError, TimeLimitError
 from longattn._cli.tuner.journal import Journal
-from longattn._cli.workload import mismatch
 from longattn._cli.tuner.search import Search, winner
+from longattn._cli.workload import mismatch
 
 RANDOM = torch.Generator().manual_seed(0)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._kernels import kernel
+from ._kernels import kernel  # type: ignore[import-not-found]  # The build writes it.
 
 
 def diagonaled_mm(

@@ -18,7 +18,7 @@ PRODUCTS = {
 @pytest.mark.parametrize("size", [5, 64])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("family", PRODUCTS)
-def test_a_product_and_its_gradients(family, weighted, size):
+def test_a_product_and_its_gradients(family: str, weighted: bool, size: int) -> None:
     keys, product = PRODUCTS[family]
     chosen = (keys.expand(-1, HEADS, -1)[..., None] == torch.arange(LENGTH)).float().to(DEVICE)
     torch.manual_seed(0)

@@ -152,7 +152,7 @@ def _default_layout(buffer: Var) -> Any:
 
 def _compact_strides(function: Any) -> dict[Var, Expr]:
     """Return the value of each variable stride and offset. The runtime passes compact tensors."""
-    values = {}
+    values: dict[Var, Expr] = {}
     for buffer in filter(tirx.is_buffer_var, function.params):
         for declared, compact in _places(buffer.ty):
             if isinstance(declared, tirx.Var) and not trees.uses(_shapes(function), declared):

@@ -47,7 +47,7 @@ def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
     return replace(root, tirx.Var, lambda variable: values.get(variable, variable))
 
 
-def edited(node: Any, **fields: Any) -> Any:
+def edited(node: Any, /, **fields: Any) -> Any:
     return tvm_ffi.dataclasses.replace(node, **fields)
 
 
