@@ -1,5 +1,7 @@
 """Options and fixtures that every group of tests shares. The toolchain has no torch to import."""
 
+import contextlib
+
 import pytest
 
 
@@ -8,29 +10,40 @@ def pytest_addoption(parser):
         "--device",
         choices=["cpu", "cuda", "emulated"],
         default="cpu",
-        help="which kernels the tests run: the CPU's, a GPU's, or CUDA's in the emulator",
+        help="which kernels the tests run: the CPU's, a GPU's, or CUDA's in the simulator",
     )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: small enough to run under --device=emulated")
+    config.addinivalue_line("markers", "emulated: small, and with the others launches every kernel")
     if config.getoption("--device") == "emulated":
-        from emulator.plugin import Emulation
+        config.pluginmanager.import_plugin("simulated.plugin")
+    if config.getoption("--device") != "cpu":
+        from support.device_run import DeviceRun
 
-        config.pluginmanager.register(Emulation(), "emulator")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--device") == "emulated":
-        dropped = [item for item in items if not item.get_closest_marker("emulated")]
-        config.hook.pytest_deselected(items=dropped)
-        items[:] = [item for item in items if item.get_closest_marker("emulated")]
+        config.pluginmanager.register(DeviceRun(), "device_run")
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    """Where a test puts its tensors. Emulated kernels work on CPU tensors."""
-    return "cuda" if request.config.getoption("--device") == "cuda" else "cpu"
+    """Where a test puts its tensors."""
+    return request.config.getoption("--device").replace("emulated", "simulated")
+
+
+@pytest.fixture
+def no_waiting(device):
+    """A context in which torch raises if the host waits for the device, or copies to or from it."""
+    import torch
+
+    @contextlib.contextmanager
+    def forbidden():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return contextlib.nullcontext if device == "cpu" else forbidden
 
 
 def pytest_generate_tests(metafunc):

@@ -1,0 +1,1 @@
+"""A torch device that stands for a GPU. docs/cuda.md says what it can and cannot show."""

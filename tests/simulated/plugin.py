@@ -1,0 +1,32 @@
+"""What `--device=emulated` adds to a run on a device: the device, and what it cannot run."""
+
+from fnmatch import fnmatchcase
+
+from support.device_run import keep
+
+from simulated import device
+
+#: Tests that take a device but cannot run on this one. A GPU runs all of them.
+NOT_RUN = {
+    "*/test_streams.py::*": "streams, captured graphs and a second GPU",
+    "*autocast*": "autocast, which longattn applies only to CPU and CUDA tensors",
+    "*/test_large.py::*": "tensors of more than 2**31 elements, which would take hours",
+}
+
+
+def pytest_configure():
+    device.install()
+    # torch's check refuses other devices. The CPU's run makes it, on the same registrations.
+    from torch.testing._internal.optests import generate_tests
+
+    generate_tests.ALL_TEST_UTILS["test_autograd_registration"] = lambda *_, **__: None
+
+
+def pytest_collection_modifyitems(config, items):
+    keep(config, items, lambda item: not any(fnmatchcase(item.nodeid, x) for x in NOT_RUN))
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line("The CUDA kernels were simulated, not run on a GPU. NOT RUN:")
+    for what in [*NOT_RUN.values(), "opcheck's test of how autograd is registered"]:
+        terminalreporter.write_line(f"  {what}")

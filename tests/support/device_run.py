@@ -1,0 +1,110 @@
+"""The plug-in of a run with `--device=cuda` or `--device=emulated`.
+
+It picks the tests that take a device. The run fails if one is skipped, or if all of them ran and
+some CUDA kernel was never launched.
+"""
+
+import functools
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from longattn import runtime
+from longattn._spec.targets import CUDA
+from longattn.runtime import _loader
+
+TESTS = Path(__file__).resolve().parents[1]
+_OTHER_GROUPS = {"toolchain", "integration"}
+_TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\bdevice\b", re.MULTILINE)
+_NARROWING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--last-failed"}
+
+
+class DeviceRun:
+    def __init__(self):
+        self.launches = Counter()  # Of the whole run, which under pytest-xdist is not this process.
+        self._recent = Counter()
+        self._lines, self._problems = [], []
+
+    def pytest_sessionstart(self, session):
+        find = runtime.kernel
+
+        @functools.wraps(find)
+        def kernel(name, device=None):
+            if device is not None and device.type != "cpu":
+                self._recent[name] += 1
+            return find(name, device)
+
+        kernel.cache_clear, kernel.cache_info = find.cache_clear, find.cache_info
+        runtime.kernel = kernel
+
+    def pytest_ignore_collect(self, collection_path):
+        """The other files may import what a GPU's machine lacks."""
+        if collection_path.parent == TESTS and collection_path.name in _OTHER_GROUPS:
+            return True
+        if collection_path.match("test_*.py"):
+            return not _TAKES_A_DEVICE.search(collection_path.read_text()) or None
+        return None
+
+    def pytest_collection_modifyitems(self, config, items):
+        def takes_the_device(item):
+            own = item.callspec.params if hasattr(item, "callspec") else {}
+            return "device" in item.fixturenames and "device" not in own
+
+        keep(config, items, takes_the_device)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self):
+        report = yield
+        report.kernels, self._recent = dict(self._recent), Counter()
+        return report
+
+    def pytest_runtest_logreport(self, report):
+        self.launches.update(getattr(report, "kernels", {}))
+        if report.skipped:
+            self._problems.append(f"{report.nodeid} was skipped")
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self, session):
+        if hasattr(session.config, "workerinput") or session.config.option.collectonly:
+            return
+        kernels = built_kernels()
+        missing = sorted(kernels - self.launches.keys())
+        self._lines.append(
+            f"{self.launches.total()} launches of {len(kernels) - len(missing)} "
+            f"of the {len(kernels)} CUDA kernels"
+        )
+        why = _narrowing(session.config) or (session.exitstatus and "the run did not pass")
+        if missing and why:
+            self._lines.append(f"NOT CHECKED that every kernel is launched, because {why}")
+        elif missing:
+            self._problems.append(f"no test launched {', '.join(missing)}")
+        if self._problems and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        for line in [*self._lines, *(f"FAILED: {problem}" for problem in self._problems)]:
+            terminalreporter.write_line(line)
+
+
+def keep(config, items, wanted):
+    """Deselect the other items."""
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def built_kernels():
+    library = _loader.find_library(_loader.read_manifest(_loader.kernel_folder()), CUDA)
+    return set(library.kernels if library else ())
+
+
+def _narrowing(config):
+    """Say how the command line leaves tests out, if it does. Other arguments change nothing."""
+    for option, flag in _NARROWING.items():
+        if config.getoption(option, None):
+            return f"{flag} picks some tests"
+    if not any(TESTS.is_relative_to(Path(argument).resolve()) for argument in config.args):
+        return "the paths pick some tests"
+    return None
