@@ -22,23 +22,21 @@ class LayerWeight(Tensor):
     """
 
     plain: Tensor
-    parts: Parts | None  # The layer's own tensors. A detached weight has none.
+    parts: Parts | None  # Dense, and in the layer's autograd graph. A detached weight has none.
 
     @classmethod
     def of(
         cls, blocks: Tensor, pointers: Tensor, columns: Tensor, shape: tuple[int, int]
     ) -> "LayerWeight":
-        parts = blocks, pointers, columns, shape
+        def build(parts: tuple[Tensor, Tensor, Tensor], check: bool) -> LayerWeight:
+            plain = torch.sparse_bsr_tensor(*parts, shape, check_invariants=check)
+            return cls._around(plain, (parts[2], parts[0], parts[1], shape))
+
         if columns.is_cpu:  # torch's check is the quicker, but its failure would be fatal on CUDA.
             with contextlib.suppress(RuntimeError):
-                plain = torch.sparse_bsr_tensor(
-                    pointers, columns, blocks, shape, check_invariants=True
-                )
-                return cls._around(plain, parts)
-        canonical = _canonical(pointers, columns, blocks, shape[1] // blocks.shape[2])
-        return cls._around(
-            torch.sparse_bsr_tensor(*canonical, shape, check_invariants=False), parts
-        )
+                return build((pointers, columns, blocks), check=True)
+        block_columns = shape[1] // blocks.shape[2]
+        return build(_canonical(pointers, columns, blocks, block_columns), check=False)
 
     @classmethod
     def _around(cls, plain: Tensor, parts: Parts | None) -> "LayerWeight":

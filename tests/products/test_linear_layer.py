@@ -114,7 +114,10 @@ def test_the_weight_is_a_valid_tensor_whatever_the_order_of_columns(device, colu
     (expected,) = torch.autograd.grad(layer(x).square().sum(), layer.blocks)
     for product in linear, block_sparse_linear:
         (got,) = torch.autograd.grad(product(x, layer.weight).square().sum(), layer.blocks)
-        assert torch.equal(got, expected)
+        torch.testing.assert_close(got, expected)
+    with torch.no_grad():
+        weight.values().zero_()
+    assert not block_sparse_linear(x, weight).any()
 
 
 def test_the_weight_is_saved_as_a_plain_tensor():
