@@ -55,7 +55,7 @@ class IndexedPattern(Pattern):
         name = f"{device.type}:{device.index}"
         if name in self._copies:
             return self._copies[name]
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return Adjacency(*(part.to(device) for part in self._index))
         with torch.inference_mode(False):
             copy = Adjacency(*(part.to(device) for part in self._index))

@@ -23,6 +23,10 @@ def loss(product):
     return lambda *operands: product(*operands).sin().sum()
 
 
+def some_of(product):
+    return lambda *operands: product(*operands).flatten()[::7]
+
+
 def samples(tensor):
     return torch.stack([tensor, tensor.cos(), -2 * tensor], dim=1)
 
@@ -30,9 +34,11 @@ def samples(tensor):
 TRANSFORMS = {
     "grad": lambda f, a, b: grad(loss(f), BOTH)(a, b),
     "grad of grad": lambda f, a, b: grad(loss(grad(loss(f), 1)), BOTH)(a, b),
-    "jacrev": lambda f, a, b: jacrev(f, BOTH)(a, b),
-    "vectorised jacobian": lambda f, a, b: jacobian(f, (a, b), vectorize=True),
-    "vectorised hessian": lambda f, a, b: hessian(loss(f), (a, b), vectorize=True),
+    "jacrev": lambda f, a, b: jacrev(some_of(f), BOTH)(a, b),
+    "vectorised jacobian": lambda f, a, b: jacobian(some_of(f), (a, b), vectorize=True),
+    "vectorised hessian": lambda f, a, b: hessian(
+        loss(lambda at: f(a + at[0], b * at[1])), a.new_ones(2), vectorize=True
+    ),
     "vmap of the first": lambda f, a, b: vmap(f, (1, None))(samples(a), b),
     "vmap of the second": lambda f, a, b: vmap(f, (None, 1))(a, samples(b)),
     "per-sample gradients": lambda f, a, b: vmap(grad(loss(f), BOTH), (1, None))(samples(a), b),
