@@ -42,6 +42,7 @@ FROM tools
 COPY . /opt/longattn/
 RUN python -m compileall -q /opt/longattn \
  && chmod -R a+rX /opt/longattn \
- && install /opt/longattn/docker/build.sh /opt/venv/bin/build \
+ && chmod a+x /opt/longattn/docker/bin/* \
  && echo /opt/longattn >"$(python -c 'import site; print(site.getsitepackages()[0])')/longattn.pth"
+ENV PATH=/opt/longattn/docker/bin:$PATH LONGATTN_WORKSPACE=.
 WORKDIR /work

@@ -11,7 +11,12 @@ from devtasks.engines import Engine, Environment
 from longattn.compiler.build import wheel
 from longattn.compiler.build.cache import FOLDER_VARIABLE
 
-COMPILER = ("python", "-m", "longattn.compiler")
+#: `python -m longattn.compiler`, without the seconds that it takes to import a torch that is there.
+COMPILER = (
+    *("python", "-c"),
+    "import runpy, sys; sys.modules['torch'] = None; "
+    "runpy.run_module('longattn.compiler', run_name='__main__')",
+)
 COMMAND = (*COMPILER, "wheel")
 
 _RETRY = host.BUILD / "retry"  # Building one kernel again must replace no wheel or package.

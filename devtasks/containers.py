@@ -39,7 +39,8 @@ class Container:
         """Hand the terminal to Docker's own client, which knows how to drive one."""
         flags = ["-it" if sys.stdin.isatty() else "-i", f"--workdir={cwd}"]
         flags += [f"--env={name}={value}" for name, value in env.items()]
-        return host.call(["docker", "exec", *flags, self.id, "bash"])
+        bash = ["sh", "-c", 'PATH="$0:$PATH" exec bash', str(host.SHELL_COMMANDS)]
+        return host.call(["docker", "exec", *flags, self.id, *bash])
 
 
 @contextlib.contextmanager

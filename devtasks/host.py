@@ -15,10 +15,11 @@ from invoke.exceptions import Exit
 
 ROOT = Path(__file__).resolve().parents[1]
 #: Where the tasks write. In the toolchain image, the sources at ROOT are not the user's.
-_WORKSPACE = Path(os.environ.get("LONGATTN_WORKSPACE") or ROOT)
+_WORKSPACE = Path(os.environ.get("LONGATTN_WORKSPACE") or ROOT).resolve()
 BUILD = _WORKSPACE / "build"
 DIST = _WORKSPACE / "dist"
 DOCKER = ROOT / "docker"
+SHELL_COMMANDS = DOCKER / "bin"
 TOOLCHAIN_VARIABLE = "LONGATTN_TOOLCHAIN"  # Set in the toolchain's image, and in its shells.
 
 Command = Sequence[str | Path]

@@ -33,7 +33,7 @@ class Venv:
     def shell(self, cwd: Path, env: Mapping[str, str]) -> int:
         """Set the path again after ~/.bashrc, where conda and pyenv put their Python first."""
         cuda = self.folder.glob("lib/python3*/site-packages/nvidia/cu13/bin")
-        ours = os.pathsep.join(map(str, [self.folder / "bin", *cuda]))
+        ours = os.pathsep.join(map(str, [host.SHELL_COMMANDS, self.folder / "bin", *cuda]))
         variables = {**env, "PATH": _first_on_path(ours), host.TOOLCHAIN_VARIABLE: "local"}
         with tempfile.NamedTemporaryFile("w") as start:
             start.write("[ ! -f ~/.bashrc ] || . ~/.bashrc\n")
