@@ -1,4 +1,4 @@
-"""Memory layouts and repeatability, at sizes that the emulator can run."""
+"""Memory layouts and repeatability, at small sizes."""
 
 import pytest
 import torch
@@ -59,7 +59,7 @@ def test_offsets_past_32_bits(shape, strides, device):
 
 @pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_the_same_bits_on_every_run(name, dtype, device):
-    """The emulator gives each of three runs another order of blocks, warps and lanes."""
+    """The simulator gives each of three runs another order of blocks and warps."""
     workload = Workload(name, dtype, device, length=40)
     expected = seeded_step(workload)
     for _ in range(2):

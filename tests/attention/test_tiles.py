@@ -1,6 +1,6 @@
 """Tiled attention at the seams of the CUDA kernels: every head-size bucket, path and traversal.
 
-These are small enough for the emulator, and together they launch every tiled CUDA kernel.
+These are small, and together they launch every tiled CUDA kernel.
 """
 
 import math

@@ -17,7 +17,7 @@ from longattn.compiler.build.cuda import audit, link, nvcc, stub, target
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.kernels import cuda_catalogue as catalogue
 
-SAMPLES = Path(__file__).parents[1] / "emulator" / "samples.py"
+SAMPLES = Path(__file__).parents[1] / "support" / "cuda_samples.py"
 
 
 def source_of(kernel):

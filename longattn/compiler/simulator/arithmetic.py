@@ -191,8 +191,6 @@ def _conversion(opcode: str) -> Form | None:
     if not match or match[3].endswith("x2"):
         return None
     modifiers, result, source = match[1].split("."), match[2], match[3]
-    if _round(modifiers) and result not in ("f32", "f64"):
-        return None
     value = _flushed("a", source) if "ftz" in modifiers and source == "f32" else "a"
     for name in _TO_WHOLE.keys() & modifiers:
         value = f"__builtin_elementwise_{_TO_WHOLE[name]}({value})"
@@ -203,11 +201,16 @@ def _conversion(opcode: str) -> Form | None:
     if "ftz" in modifiers and result == "f32":
         value = _flushed(f"f32({value})", result)
     value = _limit(value, modifiers)
-    if half := result.endswith("x2") and result.removesuffix("x2"):
+    if "f16" not in result:
+        return _elementwise([result, source], value, _round(modifiers))
+    half = result.removesuffix("x2")
+    for way in _DIRECTIONS.keys() & modifiers:
+        value = f"round_toward<{half}>({value}, {_DIRECTIONS[way]})"
+    if half != result:
         first, second = value, re.sub(r"\ba\b", "b", value)
         value = f"encode<{half}>({first}) << 16 | encode<{half}>({second})"
         return _elementwise([result, source, source], value)
-    return _elementwise([result, source], value, _round(modifiers))
+    return _elementwise([result, source], value)
 
 
 def _carrying(opcode: str) -> Form | None:

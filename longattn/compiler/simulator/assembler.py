@@ -135,8 +135,8 @@ class _Assembler:
                 declared = self._declare(statement)
                 scopes[-1][0].update((name, self.names.get(name)) for name in declared)
                 self.names |= declared
-            elif label := self._instruction(statement):
-                scopes[-1][2].append((len(code) - 1, label))
+            elif target := self._instruction(statement):
+                scopes[-1][2].append((len(code) - 1, target))
 
     def _declare(self, statement: str) -> dict[str, _Name]:
         if match := re.fullmatch(r"\.reg\s*\.(\w+)\s+([^.]*);", statement):

@@ -109,7 +109,6 @@ class Library:
 
     def __init__(self, path: str | Path) -> None:
         code = Path(path).read_bytes()
-        self.module = Module(audit.dump("-ptx", code, nvcc.find_toolkit()))
         self._runtime = _Runtime()
         with tempfile.NamedTemporaryFile(prefix="longattn-", suffix=".so") as file:
             file.write(code)
@@ -119,6 +118,7 @@ class Library:
         if redirect is None:
             raise Unsupported(f"{path} is no CUDA library of this version's build. Build it again.")
         redirect(self._runtime.table)
+        self.module = Module(audit.dump("-ptx", code, nvcc.find_toolkit()))
 
     def call(
         self,
@@ -165,5 +165,5 @@ def _on_gpu(tensor: tvm_ffi.Tensor, index: int) -> tvm_ffi.Tensor:
     capsule = tensor.__dlpack__()
     # A DLTensor starts with the data pointer, then the device's type and index.
     device = (c_int * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
-    device[:] = tvm_ffi.DLDeviceType.kDLCUDA, index
+    device[:] = [tvm_ffi.DLDeviceType.kDLCUDA, index]
     return tvm_ffi.from_dlpack(capsule)

@@ -30,7 +30,7 @@ class Launch:
     shared_bytes: int
     instructions: int
     products: int  # On tensor cores, in units of one `mma` with 16 by 8 sums.
-    bytes_read: int  # From global memory, as threads ask for them: no cache is modelled.
+    bytes_read: int  # From global memory, as warps ask for them: no cache is modelled.
     bytes_written: int
     shared_passes: int  # These two are counted only on request.
     bank_conflicts: int  # The passes beyond the least that the accesses could take.

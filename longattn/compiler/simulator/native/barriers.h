@@ -55,6 +55,7 @@ static void block_barrier(const Issue& x, bool aligned, bool waits, Reduction re
 struct Mbarrier {
   u32 address, count, phase;
   s64 awaited_arrivals, awaited_bytes;
+  u32 refused_warps;
   Clock arriving, completed;
 };
 static List<Mbarrier> mbarriers;
@@ -75,7 +76,7 @@ static void advance(Mbarrier& barrier, s64 arrivals, s64 bytes) {
   if (barrier.awaited_arrivals || barrier.awaited_bytes) return;
   barrier.arriving.of[agent_of(barrier)] = tick();
   barrier.completed = barrier.arriving;
-  barrier.awaited_arrivals = barrier.count, ++barrier.phase;
+  barrier.awaited_arrivals = barrier.count, barrier.refused_warps = 0, ++barrier.phase;
 }
 
 static void init_mbarrier(const Issue& x) {
@@ -87,7 +88,7 @@ static void init_mbarrier(const Issue& x) {
     const size_t index = barrier - mbarriers.begin();
     if (index == kAgents - kFirstMbarrier) fail("the simulator has only %zu mbarriers", index);
     if (index == mbarriers.size) mbarriers.resize(index + 1);
-    mbarriers.items[index] = {address, count, 0, count, 0, {}, {}};
+    mbarriers.items[index] = {address, count, 0, count, 0, 0, {}, {}};
   });
 }
 
@@ -106,14 +107,20 @@ static void arrive_at_mbarrier(const Issue& x, bool expects_bytes) {
   });
 }
 
-// Operands: the result, the address, and a phase or its parity.
+// Operands: the result, the address, and a phase or its parity. A warp that cannot know that the
+// phase is over is told once that it is not, so that a wait with no loop around it shows.
 static void poll_mbarrier(const Issue& x) {
-  const Mbarrier* learnt = nullptr;
+  Mbarrier& barrier = mbarrier_at(x.address(1, __builtin_ctz(x.active)));
+  Clock& clock = clocks[x.warp.index];
+  const int agent = agent_of(barrier);
+  const bool is_news = clock.of[agent] < barrier.completed.of[agent];
+  const bool refused = is_news && !(barrier.refused_warps >> x.warp.index & 1);
+  barrier.refused_warps |= 1u << x.warp.index;
+  const bool over = !refused && (barrier.phase ^ x.uniform(1 + kAddressWords)) & 1;
   x.each([&](int lane) {
-    const Mbarrier& barrier = mbarrier_at(x.address(1, lane));
-    const bool over = (barrier.phase ^ x.get<u32>(1 + kAddressWords, lane)) & 1;
+    if (u32(x.address(1, lane)) != barrier.address) fail("the simulator has a warp wait for one mbarrier at a time");
     x.set<pred>(0, lane, over);
-    if (over && learnt != &barrier) clocks[x.warp.index].learn((learnt = &barrier)->completed);
-    if (!over && ++failed_polls > 1 << 20) fail("deadlock: an mbarrier's phase never completes");
   });
+  if (over) clock.learn(barrier.completed);
+  else if (++failed_polls > 1 << 16) fail("deadlock: an mbarrier's phase never completes");
 }

@@ -169,7 +169,7 @@ struct Issue {
     for (Mask left = active; left; left &= left - 1) {
       const int lane = __builtin_ctz(left);
       launch.thread = warp.index * kLanes + lane;
-      visit(lane);
+      [[clang::always_inline]] visit(lane);
     }
   }
 };

@@ -6,6 +6,11 @@ enum class Space { global, shared, local, param, generic };
 // A generic address outside global memory has its space in its top bits.
 constexpr u64 window(Space space) { return space == Space::global ? 0 : (0xFFF0 + u64(space)) << 48; }
 
+// Whether an address means another place to each thread.
+template <Space kSpace> INLINE bool is_private(u64 address) {
+  return kSpace == Space::local || (kSpace == Space::generic && (address ^ window(Space::local)) >> 48 == 0);
+}
+
 struct Access {
   Stamp stamp;
   bool writes, same_value;

@@ -80,6 +80,14 @@ struct Rounding {
   ~Rounding() { fesetround(FE_TONEAREST); }
 };
 
+// The 16-bit float next to x in a direction. The nearest is that one, or its neighbour.
+template <class Half> INLINE f32 round_toward(f64 x, int direction) {
+  const u16 bits = encode<Half>(x);
+  const f64 excess = __builtin_fabs(decode<Half>(bits)) - __builtin_fabs(x);
+  const bool outward = direction == (x < 0 ? FE_DOWNWARD : FE_UPWARD);
+  return decode<Half>(outward ? bits + (excess < 0) : bits - (excess > 0));
+}
+
 template <class T> INLINE T flush(T x, T smallest) {
   return __builtin_elementwise_abs(x) < smallest ? __builtin_elementwise_copysign(T(0), x) : x;
 }

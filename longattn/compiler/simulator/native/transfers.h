@@ -5,12 +5,20 @@
 // `flags` is kAtomic for volatile and relaxed accesses, which do not race with each other.
 template <Space kSpace, class T, int kCount> void load(const Issue& x, Stamp flags) {
   if (kSpace == Space::shared) count_conflicts(x, kCount, kCount * sizeof(T), x.active);
+  T values[kCount][kLanes] = {};
+  u64 addresses[kLanes], last = 0;
+  for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = x.address(kCount, lane);
+  const char* from = nullptr;
+  int repeats = 0;
   x.each([&](int lane) {
-    T values[kCount];
-    const char* from = reach<kSpace>(x.address(kCount, lane), sizeof values, reading(flags));
-    memcpy(values, from, sizeof values);
-    for (int i = 0; i < kCount; ++i) x.set<T>(i, lane, values[i]);
+    // Once two lanes have read a place, more of them change none of its stamps. Its bytes count once.
+    repeats = from && addresses[lane] == last && !is_private<kSpace>(last) ? repeats + 1 : 0;
+    last = addresses[lane];
+    if (repeats == 1 && kSpace == Space::global) launch.counts.bytes_read -= kCount * sizeof(T);
+    if (repeats < 2) from = reach<kSpace>(last, kCount * sizeof(T), reading(flags));
+    for (int i = 0; i < kCount; ++i) memcpy(&values[i][lane], from + i * sizeof(T), sizeof(T));
   });
+  for (int i = 0; i < kCount; ++i) x.set_all<T>(i, [&](int lane) { return values[i][lane]; });
 }
 
 template <Space kSpace, class T, int kCount> void store(const Issue& x, Stamp flags) {
@@ -45,7 +53,7 @@ struct InFlight {
   List<Piece> pieces;
   u32 committed;
 
-  char* begin(u64 address, u32 bytes, bool writes) {
+  INLINE char* begin(u64 address, u32 bytes, bool writes) {
     pieces.add({u32(address), bytes, committed});
     return reach<Space::shared>(address, bytes, {stamp_of_agent(kInFlight) | kAsync, writes, false});
   }
@@ -62,8 +70,7 @@ struct InFlight {
 static InFlight copies[kMaxThreads];
 
 // Operands: the two addresses, the size, and perhaps how much of it is read and not zero.
-static void copy_async(const Issue& x) {
-  const u32 bytes = x.uniform(2 * kAddressWords);
+INLINE void copy_async(const Issue& x, u32 bytes) {
   count_conflicts(x, 0, bytes, x.active);
   x.each([&](int lane) {
     const u32 read = x.get<u32>(x.operand_count - 1, lane);
@@ -72,9 +79,15 @@ static void copy_async(const Issue& x) {
     check_alignment(from, bytes);
     if (read) touch_global(from, read, reading(), nullptr);
     char* to = copies[launch.thread].begin(x.address(0, lane), bytes, true);
+    if (read == bytes) return void(memcpy(to, reinterpret_cast<char*>(from), bytes));
+    memset(to, 0, bytes);
     if (read) memcpy(to, reinterpret_cast<char*>(from), read);
-    if (read < bytes) memset(to + read, 0, bytes - read);
   });
+}
+
+static void copy_async(const Issue& x) {
+  const u32 bytes = x.uniform(2 * kAddressWords);
+  bytes == 16 ? copy_async(x, 16) : copy_async(x, bytes);  // The usual size gets code of its own.
 }
 
 static void commit_copies(const Issue& x) {

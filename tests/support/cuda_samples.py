@@ -1,4 +1,4 @@
-"""Small kernels that test the primitives, the build and the emulator."""
+"""Small kernels that test the primitives, the build and the simulator."""
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda import scoring
