@@ -1,5 +1,7 @@
 """Turns an error in a user's file into a message that names their line and the remedy."""
 
+import faulthandler
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,22 @@ _REMEDIES = {
 def explain(error: BaseException) -> str:
     remedies = (to for pattern, to in _REMEDIES.items() if re.search(pattern, str(error)))
     return f"{user_files.describe(error)}\n{next(remedies, '')}".strip()
+
+
+@functools.cache
+def guard_tvm() -> None:
+    """Before a user's code runs: TVM crashes if the function given to te.compute returns None."""
+    from tvm.te import _ffi_api
+
+    make = _ffi_api.ComputeOp
+
+    def compute(*arguments: Any) -> Any:
+        if any(each is None for each in arguments[-1]):
+            raise TypeError("The function given to te.compute must return an element, got None.")
+        return make(*arguments)
+
+    _ffi_api.ComputeOp = compute
+    faulthandler.enable(file=2)  # Any other crash then shows the user's line.
 
 
 def checked(generator: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from longattn._spec.manifest import MANIFEST_FILE, Manifest
 from longattn._spec.targets import CUDA
-from longattn.compiler.build import driver
+from longattn.compiler.build import driver, metadata
 from longattn.compiler.build.cache import write_atomically
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.build.sources import PACKAGE
@@ -60,11 +60,17 @@ def write(kernels: Mapping[str, bytes], folder: Path) -> None:
     files = {"__init__.py": _FRONT.encode()}
     files |= {path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in copied}
     files[_OWNER] = _OWNER_TEXT.format(version=manifest.version, abi=manifest.abi).encode()
-    if not any(library.target == CUDA for library in manifest.libraries):
+    if any(library.target == CUDA for library in manifest.libraries):
+        files[metadata.CUDA_LICENSE_FILE] = metadata.cuda_license()
+    else:
         del files[_CUDA_CHECKS]
     for name, data in files.items():
         write_atomically(folder / name, data)
-    for path in (*folder.glob("runtime/*.py"), *folder.glob("_spec/*.py")):
+    for path in (
+        *folder.glob("runtime/*.py"),
+        *folder.glob("_spec/*.py"),
+        folder / metadata.CUDA_LICENSE_FILE,
+    ):
         if path.relative_to(folder).as_posix() not in files:
-            path.unlink()
+            path.unlink(missing_ok=True)
     driver.write_folder(kernels, folder / "_kernels")

@@ -23,6 +23,7 @@ def jobs(path: Path, targets: Sequence[Target]) -> list[Job]:
     if path.suffix != ".py":
         raise BuildError(f"A kernel file is Python, named like my_kernel.py, got {path.name}.")
     path = path.resolve()
+    mistakes.guard_tvm()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output may be a listing.
             names = user_files.load(path)

@@ -68,9 +68,10 @@ class Job:
 
     def generator(self) -> Generator:
         """Return the kernel's generator. This imports TVM."""
-        found = sources.load_generator(self.kernel.generator)
         if self.file is None:
-            return found
+            return sources.load_generator(self.kernel.generator)
+        mistakes.guard_tvm()
+        found = sources.load_generator(self.kernel.generator)
         if self.kernel.generator == sources.OF_FUNCTIONS:
             return found(self.file.path)
         return mistakes.checked(found)

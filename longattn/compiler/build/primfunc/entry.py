@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from longattn._spec.targets import CpuTarget
@@ -86,12 +85,12 @@ def _in_scratch(body: Stmt, scratch: Var, signature: Signature) -> Stmt:
         bindings.append(tirx.Bind(tirx.Var("offset", "int64"), value))
         return bindings[-1].var
 
-    def visit(node: Stmt, mutator: Any) -> Stmt:
+    def visit(node: Stmt, descend: Any) -> Stmt:
         nonlocal end
         if trees.is_launch(node) or getattr(node, "kind", None) == tirx.ForKind.PARALLEL:
             return node
         if not isinstance(node, tirx.AllocBuffer) or node.buffer.scope() != "global":
-            return mutator.default_mutate(node)
+            return descend(node)
         buffer = node.buffer
         if set(trees.find(buffer.ty.shape, tirx.Var)) - set(signature.numbers):
             raise UnsupportedError(
@@ -105,7 +104,7 @@ def _in_scratch(body: Stmt, scratch: Var, signature: Signature) -> Stmt:
         )
         return tirx.DeclBuffer(buffer, data=tirx.handle_add_byte_offset(scratch.data, start))
 
-    body = tvm_ffi.structural_mutate(body, ((tirx.For, tirx.AttrStmt, tirx.AllocBuffer), visit))
+    body = trees.mutate(body, (tirx.For, tirx.AttrStmt, tirx.AllocBuffer), visit)
     if not bindings:
         return body
     return trees.sequence(

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import tirx
 
 from longattn.compiler.build.primfunc import trees
@@ -23,9 +22,9 @@ def on_cpu(body: Stmt) -> Stmt:
                 each.node.thread_tag,
             )
 
-    def announced(loop: Stmt, mutator: Any) -> Stmt:
+    def announced(loop: Stmt, descend: Any) -> Stmt:
         if loop.kind != tirx.ForKind.PARALLEL:
-            return mutator.default_mutate(loop)
+            return descend(loop)
         call = tirx.call_extern("int32", "longattn_announce_loop", trees.index(loop.extent))
         return trees.when(loop.extent > 0, trees.sequence([tirx.Evaluate(call), loop]))
 
@@ -35,7 +34,7 @@ def on_cpu(body: Stmt) -> Stmt:
             return allocation
         return tirx.AllocBuffer(allocation.buffer, {"disable_lower_builtin": tirx.const(1, "bool")})
 
-    body = tvm_ffi.structural_mutate(body, (tirx.For, announced))
+    body = trees.mutate(body, tirx.For, announced)
     return trees.replace(body, tirx.AllocBuffer, placed)
 
 
@@ -46,7 +45,7 @@ def on_cuda(body: Stmt) -> Stmt:
     writes out of bounds, and wraps an oversized one around.
     """
 
-    def visit(node: Any, mutator: Any) -> Stmt:
+    def visit(node: Any, descend: Any) -> Stmt:
         if isinstance(node, trees.ACCESSES):
             name = trees.buffer_of(node).name
             raise UnsupportedError(
@@ -54,9 +53,9 @@ def on_cuda(body: Stmt) -> Stmt:
                 'block to "blockIdx.x" and "threadIdx.x", or change nothing for CUDA.',
                 "def schedule",
             )
-        return _guarded(node) if trees.is_launch(node) else mutator.default_mutate(node)
+        return _guarded(node) if trees.is_launch(node) else descend(node)
 
-    return tvm_ffi.structural_mutate(body, ((tirx.AttrStmt, *trees.ACCESSES), visit))
+    return trees.mutate(body, (tirx.AttrStmt, *trees.ACCESSES), visit)
 
 
 def _guarded(launch: Stmt) -> Stmt:

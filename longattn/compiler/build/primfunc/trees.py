@@ -43,6 +43,23 @@ def replace(root: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     return tvm_ffi.structural_map(root, (kind, change))
 
 
+def mutate(root: Any, kinds: Any, visit: Callable[[Any, Callable[[Any], Any]], Any]) -> Any:
+    """Put `visit(node, descend)` in place of outer nodes. `descend(node)` goes on inside one."""
+    refusals: list[UnsupportedError] = []
+
+    def callback(node: Any, mutator: Any) -> Any:
+        try:
+            return visit(node, mutator.default_mutate)
+        except UnsupportedError as error:  # It would lose its type on the way through TVM.
+            refusals.append(error)
+            return node
+
+    result = tvm_ffi.structural_mutate(root, (kinds, callback))
+    if refusals:
+        raise refusals[0]
+    return result
+
+
 def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
     return replace(root, tirx.Var, lambda variable: values.get(variable, variable))
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from tvm.tirx.script import builder as T
@@ -31,16 +30,14 @@ class _Retyping:
         self._variables = dict(variables)
 
     def __call__(self, root: Any) -> Any:
-        def visit(node: Any, mutator: Any) -> Any:
+        def visit(node: Any, descend: Any) -> Any:
             if not isinstance(node, tirx.Var):
-                return mutator.default_mutate(node) if (new := self.node(node)) is None else new
+                return descend(node) if (new := self.node(node)) is None else new
             if node not in self._variables:
                 self._variables[node] = self.variable(node)
             return self._variables[node]
 
-        return tvm_ffi.structural_mutate(
-            root, ((ir.Expr, tirx.Stmt, ir.Range, tirx.IterVar), visit)
-        )
+        return trees.mutate(root, (ir.Expr, tirx.Stmt, ir.Range, tirx.IterVar), visit)
 
     def variable(self, old: Var) -> Var:
         raise NotImplementedError
