@@ -174,7 +174,7 @@ def test_the_cache_follows_neighbours_and_nothing_else(tmp_path, use):
 def test_an_edit_changes_the_key_of_its_own_kernel_alone(tmp_path):
     def keys(factor):
         z = f"z = te.compute((n,), lambda i: x[i] * {factor})\n"
-        both = 'def kernels(): return {"y": te.create_prim_func([x, y]), "z": te.create_prim_func([x, z])}'
+        both = "def kernels(): return {t.op.name: te.create_prim_func([x, t]) for t in (y, z)}"
         return [job.key() for job in planned(write(tmp_path / "mine.py", HEAD + z + both))]
 
     before, after = keys("1e-20"), keys("1.000001e-20")
