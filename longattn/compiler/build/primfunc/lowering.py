@@ -103,7 +103,7 @@ def _tidied(function: Any) -> Any:
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     schedule = s_tir.Schedule(function)
-    pending = list(schedule.get_child_blocks(schedule.get_sblock("root")))
+    pending = list(schedule.get_child_blocks(schedule.get_sblock(function.body.block.name_hint)))
     for each in pending:
         block = schedule.get(each)
         pending += schedule.get_child_blocks(each)
