@@ -78,6 +78,10 @@ MISTAKES = {
         "k = te.reduce_axis((0, n))\nz = te.compute((), lambda: 2 * te.sum(x[k], axis=k))  # <",
         "of its own",
     ),
+    "a sum's where": (
+        "k = te.reduce_axis((0, n))\nz = te.compute((), lambda: te.sum(x[k], k, k > 0))  # <",
+        "would ignore",
+    ),
     "syntax": ("def kernels(:  # <", "SyntaxError"),
     "a scalar left out": (
         'w = te.var("w")  # <\ny = te.compute((n,), lambda i: x[i] + w)\n' + TWICE,

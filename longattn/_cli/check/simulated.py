@@ -14,7 +14,7 @@ def finder(path: Path) -> Callable[[str], Callable[..., Any]]:
 
     def call(name: str, *arguments: Any) -> Any:
         try:
-            return library.call(name, *arguments).result
+            return library.call(name, *arguments, schedule=simulator.SHUFFLED).result
         except simulator.Error as error:
             raise KernelFault(str(error)) from None
 

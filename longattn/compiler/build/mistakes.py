@@ -33,14 +33,26 @@ def explain(error: BaseException) -> str:
 
 @functools.cache
 def guard_tvm() -> None:
-    """Before a user's code runs: TVM crashes if the function given to te.compute returns None."""
+    """Before a user's code runs, make errors of two things that TVM's te.compute lets through.
+
+    It crashes on an element of None, and `create_prim_func` drops a sum's `where` and `init`.
+    """
+    from tvm import tirx
     from tvm.te import _ffi_api
 
     make = _ffi_api.ComputeOp
 
     def compute(*arguments: Any) -> Any:
-        if any(each is None for each in arguments[-1]):
-            raise TypeError("The function given to te.compute must return an element, got None.")
+        for each in arguments[-1]:
+            if each is None:
+                raise TypeError("te.compute's function must return an element, got None.")
+            if isinstance(each, tirx.Reduce) and (
+                each.init or getattr(each.condition, "value", 0) != 1
+            ):
+                raise ValueError(
+                    "This TVM would ignore the reduction's `where` or `init`. Choose each term "
+                    "with te.if_then_else, and add a start in a te.compute of its own."
+                )
         return make(*arguments)
 
     _ffi_api.ComputeOp = compute

@@ -14,8 +14,19 @@ def picked():
     return te.create_prim_func([x, rows, te.compute((n, d), lambda i, j: x[rows[i], j], name="y")])
 
 
+def total():
+    x = te.placeholder(sizes("n d"), name="x")
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.create_prim_func([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k), name="y")])
+
+
 def kernels():
-    return {"product": product("float16"), "picked": picked(), "left_alone": picked()}
+    return {
+        "product": product("float16"),
+        "picked": picked(),
+        "left_alone": picked(),
+        "total": total(),
+    }
 
 
 def schedule(name, sch, target, width):
@@ -30,6 +41,14 @@ def schedule(name, sch, target, width):
         else:
             sch.parallel(i)
             sch.vectorize(inner)
+    elif name == "total":  # Lanes, or threads, share a sum that may be shorter than they are many.
+        i, k = sch.get_loops("y")
+        _, inner = sch.split(k, [None, width])
+        if cuda:
+            sch.bind(i, "blockIdx.x")
+            sch.bind(inner, "threadIdx.x")
+        else:
+            sch.rfactor(inner, 1)
     elif name == "product":
         totals = sch.cache_write("c", 0, "local")
         i, j, k = sch.get_loops("c")
@@ -46,5 +65,7 @@ def schedule(name, sch, target, width):
             sch.parallel(i)
 
 
-def reference(name, x, other, out):
+def reference(name, x, other, *rest):
+    if name == "total":
+        return x.sum(1)
     return x @ other if name == "product" else x[other]

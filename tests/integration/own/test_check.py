@@ -28,7 +28,7 @@ def agreeing(child):
 
 
 def test_default_schedules_are_right_on_the_cpu_and_in_the_simulator(python, outside):
-    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 17
+    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 18
 
 
 def test_half_precision_is_right_with_no_instruction_for_it(python, outside):
@@ -37,7 +37,7 @@ def test_half_precision_is_right_with_no_instruction_for_it(python, outside):
 
 
 def test_schedules_of_ones_own_are_right(python, outside):
-    assert agreeing(python(outside, *CHECK, "scheduled.py", f"--target={BEST}", "--cuda")) == 2 * 3
+    assert agreeing(python(outside, *CHECK, "scheduled.py", f"--target={BEST}", "--cuda")) == 2 * 4
 
 
 def test_each_fault_is_a_message_that_names_the_kernel(python, outside):

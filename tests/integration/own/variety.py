@@ -81,6 +81,12 @@ def masked():
     return te.create_prim_func([x, keep, y])
 
 
+def shifted():
+    """A Select whose other side lies out of bounds."""
+    x = te.placeholder(sizes("n"), name="x")
+    return te.create_prim_func([x, te.compute(x.shape, lambda i: T.Select(i > 0, x[i - 1], 0.0))])
+
+
 def argmax():
     x = te.placeholder(sizes("n c"), name="x")
     return te.create_prim_func([x, topi.argmax(x, axis=1)])
@@ -148,6 +154,7 @@ def kernels():
         "convolution": convolution(),
         "row_sums": row_sums(),
         "masked": masked(),
+        "shifted": shifted(),
         "argmax": argmax(),
         "window_max": window_max,
         "running_sums": running_sums,
@@ -189,6 +196,8 @@ def reference(name, x, *rest):
             return torch.stack([x[a:b].sum(0) for a, b in ends])
         case "masked", (keep, _):
             return keep & ((x - torch.arange(x.shape[1])) // 3 % 2 == 0)
+        case "shifted", _:
+            return functional.pad(x, (1, -1))
         case "argmax", _:
             return x.argmax(1)
         case "window", (_, w):

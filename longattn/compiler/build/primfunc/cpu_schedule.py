@@ -6,10 +6,11 @@ leaves a test in the innermost loop, which keeps it from being vectorised.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir, sym, tirx
 from tvm.tirx import ForKind
+from tvm_ffi import structural_equal
 
 from longattn._spec.targets import CpuTarget
 from longattn.compiler.build.primfunc import nests, trees
@@ -53,6 +54,11 @@ def apply(nest: Stmt, target: CpuTarget) -> Stmt:
         axes, body = nests.independent_loops(nest)
         return _tasks(axes, body) if axes else nest
 
+    stage = replace(
+        stage,
+        step=_with_safe_choices(stage.step, stage),
+        start=_with_safe_choices(stage.start, stage),
+    )
     lanes = target.vector_bytes // (8 if trees.dtype(stage.output).endswith("64") else 4)
     units = [(tirx.Var("unit", "int64"), index(1)) for _ in range(2)]
     *outer, column = (units + list(stage.space.items()))[-max(2, len(stage.space)) :]
@@ -67,6 +73,22 @@ def apply(nest: Stmt, target: CpuTarget) -> Stmt:
     else:
         body = _across(stage, rows, columns, lanes)
     return _tasks(dict(outer) | chunks, body)
+
+
+def _with_safe_choices(value: Expr, stage: Stage) -> Expr:
+    """A Select on vectors loads both its sides. Keep it only where that is surely in bounds."""
+    extents = stage.space | stage.sums
+
+    def inside(load: Expr) -> bool:
+        axes = zip(load.indices, load.source.ty.shape, strict=True)
+        return all(structural_equal(extents.get(at), size) for at, size in axes)
+
+    def choice(select: Expr) -> Expr:
+        sides = [select.true_value, select.false_value]
+        safe = all(map(inside, trees.find(sides, ir.TensorLoad)))
+        return select if safe else tirx.if_then_else(select.condition, *sides)
+
+    return trees.replace(value, tirx.Select, choice)
 
 
 def _tasks(axes: Axes, body: Stmt) -> Stmt:

@@ -61,10 +61,10 @@ def lower(function: Any, name: str, cpu: CpuTarget | None, scheduler: Scheduler 
         if scheduled is None and cpu is None:
             scheduled = cuda_schedule.by_dlight(function)
         if scheduled is None:
-            function = _run(_TO_PLAIN_LOOPS, _tidied(function), target)
+            function = _run(_TO_PLAIN_LOOPS, _tidied(function, inline=True), target)
             function = function.with_body(_by_default(function.body, name, cpu))
         else:
-            function = _run(_TO_PLAIN_LOOPS, scheduled, target)
+            function = _run(_TO_PLAIN_LOOPS, _tidied(scheduled, inline=False), target)
         function = _run(
             _TO_FLAT_LOOPS, widening.with_wide_floats(function, cuda=cpu is None), target
         )
@@ -98,8 +98,8 @@ def _by_user(function: Any, scheduler: Scheduler, target: Any) -> Any:
     return None if tvm_ffi.structural_equal(before, after) else after
 
 
-def _tidied(function: Any) -> Any:
-    """Inline the cheap stages, and give each sum its start even if it turns out to have no term."""
+def _tidied(function: Any, inline: bool) -> Any:
+    """Start each sum apart from its terms, and on request inline the cheap stages."""
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     schedule = s_tir.Schedule(function)
@@ -107,25 +107,26 @@ def _tidied(function: Any) -> Any:
     for each in pending:
         block = schedule.get(each)
         pending += schedule.get_child_blocks(each)
+        cheap = all(call.op.name.startswith("prim.") for call in trees.find(block.body, ir.Call))
         with contextlib.suppress(s_tir.ScheduleError):  # An output, say, cannot be inlined.
             if block.init is not None:
-                sums = [
-                    value
-                    for axis, value in zip(block.iter_vars, _bindings(schedule, block), strict=True)
-                    if axis.iter_type == tirx.IterVar.CommReduce
-                ]
-                for loop in schedule.get_loops(each):
-                    if trees.uses(sums, schedule.get(loop).loop_var):
-                        schedule.decompose_reduction(each, loop)
-                        break
-            elif all(call.op.name.startswith("prim.") for call in trees.find(block.body, ir.Call)):
+                _start_apart(schedule, each)
+            elif inline and cheap:
                 schedule.compute_inline(each)
     return schedule.mod["main"]
 
 
-def _bindings(schedule: Any, block: Any) -> Any:
+def _start_apart(schedule: Any, handle: Any) -> None:
+    """TVM starts a sum at its first term, and so leaves one that has no term unwritten."""
+    block = schedule.get(handle)
     realized = trees.find(schedule.mod["main"].body, s_tir.SBlockRealize)
-    return next(each.iter_values for each in realized if each.block.same_as(block))
+    values = next(each.iter_values for each in realized if each.block.same_as(block))
+    axes = zip(block.iter_vars, values, strict=True)
+    terms = [value for axis, value in axes if axis.iter_type == tirx.IterVar.CommReduce]
+    outer = {each: schedule.get(each) for each in schedule.get_loops(handle)}
+    sums = [each for each, loop in outer.items() if trees.uses(terms, loop.loop_var)]
+    if sums and not any(outer[each].thread_binding for each in sums):  # Threads start their own.
+        schedule.decompose_reduction(handle, sums[0])
 
 
 def _by_default(body: Stmt, name: str, cpu: CpuTarget | None) -> Stmt:
