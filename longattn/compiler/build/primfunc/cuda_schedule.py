@@ -117,4 +117,6 @@ def _in_row(body: Stmt, old: Var, new: Var, row: Expr) -> Stmt:
 
 
 def _serial(loop: Stmt) -> Stmt:
-    return trees.edited(loop, kind=0) if loop.kind == tirx.ForKind.PARALLEL else loop
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)

@@ -63,6 +63,15 @@ def _guarded(launch: Stmt) -> Stmt:
         return trees.is_launch(node) and node.node.thread_tag.startswith("blockIdx")
 
     axes = [each for each in trees.find(launch, tirx.AttrStmt) if trees.is_launch(each)]
+    for buffer in (each.buffer for each in trees.find(launch, tirx.AllocBuffer)):
+        fixed = trees.constant(trees.count(buffer.ty.shape)) is not None
+        if buffer.scope() == "global" or not (fixed or buffer.scope() == "shared.dyn"):
+            raise UnsupportedError(
+                f'{buffer.name} must be "local" or "shared", and of a constant size, as GPU threads '
+                f"make it. It is {buffer.scope()}, of shape {list(buffer.ty.shape)}.",
+                buffer,
+                "def schedule",
+            )
     blocks = sorted(filter(is_grid, axes), key=lambda each: each.node.thread_tag, reverse=True)
     grid = {each.node.var: each.value for each in blocks}
     total = trees.count(grid.values())

@@ -11,7 +11,14 @@ from tvm.s_tir import transform as blocks
 from tvm.tirx import transform as loops
 
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.build.primfunc import cpu_schedule, cuda_schedule, launches, trees, widening
+from longattn.compiler.build.primfunc import (
+    cpu_schedule,
+    cuda_schedule,
+    launches,
+    repairs,
+    trees,
+    widening,
+)
 from longattn.compiler.build.primfunc.trees import Stmt
 
 #: Takes a `tvm.s_tir.Schedule` and a `tvm.target.Target`. It may return another schedule.
@@ -27,7 +34,7 @@ _TO_PLAIN_LOOPS = (
     blocks.ConvertBlocksToOpaque,
     blocks.LiftThreadBinding,
     blocks.ManifestSharedMemoryLocalStage,
-    blocks.CompactBufferAllocation,
+    lambda: repairs.compact_buffers,
     blocks.UnifyThreadBinding,
     blocks.LowerMatchBuffer,
     blocks.StmtSimplify,
@@ -60,11 +67,10 @@ def lower(function: Any, name: str, cpu: CpuTarget | None, scheduler: Scheduler 
         scheduled = _by_user(function, scheduler, target) if scheduler else None
         if scheduled is None and cpu is None:
             scheduled = cuda_schedule.by_dlight(function)
+        function = repairs.start_sums_apart(_inlined(function) if scheduled is None else scheduled)
+        function = _run(_TO_PLAIN_LOOPS, function, target)
         if scheduled is None:
-            function = _run(_TO_PLAIN_LOOPS, _tidied(function, inline=True), target)
             function = function.with_body(_by_default(function.body, name, cpu))
-        else:
-            function = _run(_TO_PLAIN_LOOPS, _tidied(scheduled, inline=False), target)
         function = _run(
             _TO_FLAT_LOOPS, widening.with_wide_floats(function, cuda=cpu is None), target
         )
@@ -98,35 +104,17 @@ def _by_user(function: Any, scheduler: Scheduler, target: Any) -> Any:
     return None if tvm_ffi.structural_equal(before, after) else after
 
 
-def _tidied(function: Any, inline: bool) -> Any:
-    """Start each sum apart from its terms, and on request inline the cheap stages."""
+def _inlined(function: Any) -> Any:
+    """Inline the stages that cost less to compute again than to store."""
     if not isinstance(function.body, s_tir.SBlockRealize):
         return function
     schedule = s_tir.Schedule(function)
-    pending = list(schedule.get_child_blocks(schedule.get_sblock(function.body.block.name_hint)))
-    for each in pending:
-        block = schedule.get(each)
-        pending += schedule.get_child_blocks(each)
-        cheap = all(call.op.name.startswith("prim.") for call in trees.find(block.body, ir.Call))
-        with contextlib.suppress(s_tir.ScheduleError):  # An output, say, cannot be inlined.
-            if block.init is not None:
-                _start_apart(schedule, each)
-            elif inline and cheap:
+    for each in schedule.get_child_blocks(schedule.get_sblock(function.body.block.name_hint)):
+        calls = trees.find(schedule.get(each).body, ir.Call)
+        if all(call.op.name.startswith("prim.") for call in calls):
+            with contextlib.suppress(s_tir.ScheduleError):  # An output or a sum cannot be.
                 schedule.compute_inline(each)
     return schedule.mod["main"]
-
-
-def _start_apart(schedule: Any, handle: Any) -> None:
-    """TVM starts a sum at its first term, and so leaves one that has no term unwritten."""
-    block = schedule.get(handle)
-    realized = trees.find(schedule.mod["main"].body, s_tir.SBlockRealize)
-    values = next(each.iter_values for each in realized if each.block.same_as(block))
-    axes = zip(block.iter_vars, values, strict=True)
-    terms = [value for axis, value in axes if axis.iter_type == tirx.IterVar.CommReduce]
-    outer = {each: schedule.get(each) for each in schedule.get_loops(handle)}
-    sums = [each for each, loop in outer.items() if trees.uses(terms, loop.loop_var)]
-    if sums and not any(outer[each].thread_binding for each in sums):  # Threads start their own.
-        schedule.decompose_reduction(handle, sums[0])
 
 
 def _by_default(body: Stmt, name: str, cpu: CpuTarget | None) -> Stmt:

@@ -64,10 +64,6 @@ def substitute(root: Any, values: Mapping[Var, Expr]) -> Any:
     return replace(root, tirx.Var, lambda variable: values.get(variable, variable))
 
 
-def edited(node: Any, /, **fields: Any) -> Any:
-    return tvm_ffi.dataclasses.replace(node, **fields)
-
-
 def dtype(node: Any) -> str:
     """Return the type of an expression, or of a buffer's elements. A pointer's is "handle"."""
     kind = node.ty

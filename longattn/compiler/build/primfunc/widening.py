@@ -13,7 +13,7 @@ from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from tvm.tirx.script import builder as T
 
 from longattn.compiler.build.primfunc import trees
-from longattn.compiler.build.primfunc.trees import Expr, Var, cast, dtype, edited
+from longattn.compiler.build.primfunc.trees import Expr, Var, cast, dtype
 
 HALVES = ("float16", "bfloat16")
 _BITWISE = (tirx.LShift, tirx.RShift, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor)
@@ -103,8 +103,8 @@ class _Indices(_Retyping):
             rest = self(old.body), old.thread_binding, old.annotations, step, old.span
             return tirx.For(self(old.loop_var), start, extent, old.kind, *rest)
         if trees.is_launch(old):
-            return edited(
-                old, node=self(old.node), value=self._index(old.value), body=self(old.body)
+            return tirx.AttrStmt(
+                self(old.node), old.attr_key, self._index(old.value), self(old.body)
             )
         if isinstance(old, s_tir.SBlockRealize):
             values = self._indices(old.iter_values)
