@@ -67,8 +67,8 @@ def _guarded(launch: Stmt) -> Stmt:
         fixed = trees.constant(trees.count(buffer.ty.shape)) is not None
         if buffer.scope() == "global" or not (fixed or buffer.scope() == "shared.dyn"):
             raise UnsupportedError(
-                f'{buffer.name} must be "local" or "shared", and of a constant size, as GPU threads '
-                f"make it. It is {buffer.scope()}, of shape {list(buffer.ty.shape)}.",
+                f'{buffer.name} must be "local" or "shared", and of a constant size, as GPU '
+                f"threads make it. It is {buffer.scope()}, of shape {list(buffer.ty.shape)}.",
                 buffer,
                 "def schedule",
             )
