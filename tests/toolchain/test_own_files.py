@@ -196,6 +196,13 @@ def test_each_form_is_shown_and_a_default_schedule_has_threads_and_vectors(tmp_p
     assert ".entry twice_kernel" in shown(path, "ptx", "--target=cuda")["twice.cuda.ptx"]
 
 
+def test_names_stay_names_in_generated_code(tmp_path):
+    source = HEAD.replace('"n"', '"guard"').replace('"x"', '"new"').replace('"y"', '"a b; */"')
+    assert (
+        ".entry" in shown(write(tmp_path / "mine.py", source + TWICE), "ptx", "--cuda").popitem()[1]
+    )
+
+
 def test_a_package_is_never_written_over_other_files(tmp_path):
     package.check_folder(tmp_path / "new")
     with pytest.raises(BuildError, match="like my_kernels, got 'my-kernels'"):

@@ -14,7 +14,7 @@ def doubling(element):
 def short(x: T.handle, y: T.handle):
     n = T.int64()
     X, Y = T.match_buffer(x, (n,)), T.match_buffer(y, (n,))
-    for i in range(n - n // 100):
+    for i in range(n - 1):
         Y[i] = X[i] * 2.0
 
 

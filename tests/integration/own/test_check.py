@@ -46,7 +46,7 @@ def test_each_fault_is_a_message_that_names_the_kernel(python, outside):
     for target in (BEST, "cuda, simulated"):
         assert found[f"sound, {target}"].endswith("calls agree")
         assert re.search(r"n=131 .*result 0 at \[130\] is", found[f"wrong, {target}"])
-        assert re.search(r"at \[130\] is nan.*not written", found[f"short, {target}"])
+        assert re.search(r"at \[0\] is nan.*not written", found[f"short, {target}"])
     assert found[f"early, {BEST}"].endswith("early reads or writes outside x")
     assert found[f"long, {BEST}"].endswith("long reads or writes outside Y")
     assert found[f"far, {BEST}"].endswith("far reads or writes far outside its tensors")
@@ -57,6 +57,16 @@ def test_each_fault_is_a_message_that_names_the_kernel(python, outside):
 def test_a_file_with_a_generator_is_checked_through_its_run(python, outside):
     example = CHECKOUT / "examples" / "pattern_conv.py"
     assert agreeing(python(outside, *CHECK, example, f"--target={BASELINE}")) == 1
+
+
+def test_the_page_of_docs_works_as_written(python, tmp_path):
+    page = (CHECKOUT / "docs" / "own-kernels.md").read_text(encoding="utf-8")
+    for source, name in re.findall(r"```python3\n(# (\w+\.py)\n.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(source)
+    assert agreeing(python(tmp_path, *CHECK, "tiled.py", f"--target={BEST}", "--cuda")) == 2
+    build = "package", "--kernel=band.py", f"--target={BEST}", "--output=mykernels"
+    python(tmp_path, "-m", "longattn.compiler", *build)
+    python(tmp_path, "use.py")
 
 
 def test_a_schedule_is_tuned_on_the_users_own_indices(python, outside):

@@ -17,6 +17,13 @@ from longattn.compiler.build.primfunc.trees import Expr, Var, cast, dtype
 
 HALVES = ("float16", "bfloat16")
 _BITWISE = (tirx.LShift, tirx.RShift, tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor)
+#: Names that the generated C++ needs for itself, and that TVM does not keep clear of.
+_TAKEN_IN_CPP = (
+    "and|asm|auto|bool|catch|class|const|delete|explicit|export|false|friend|guard|half|inline|max|"
+    "min|mutable|namespace|new|not|operator|or|private|protected|public|signed|sizeof|static|"
+    "template|this|throw|true|try|typename|uchar|uint|ushort|using|virtual|volatile|xor|"
+    "INFINITY|NAN|NULL"
+)
 _CUDA_CONVERSIONS = {
     "widen_float16": ("float", "unsigned short", '"cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)'),
     "narrow_float16": ("unsigned short", "float", '"cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)'),
@@ -59,6 +66,7 @@ def _call(old: Any, arguments: list[Expr], result: Any) -> Expr:
 class _Indices(_Retyping):
     def variable(self, old: Var) -> Var:
         name = re.sub(r"\W|^(?=\d)|^$", "_", old.name, flags=re.ASCII)  # It goes into C++.
+        name += "_" * bool(re.fullmatch(_TAKEN_IN_CPP, name))
         if not tirx.is_buffer_var(old):
             return tirx.Var(name, "int64" if dtype(old) == "int32" else old.ty, old.span)
         shape, strides = self._indices(old.ty.shape), self._indices(old.ty.strides)
