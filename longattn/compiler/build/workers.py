@@ -1,4 +1,4 @@
-"""Compiles kernels in worker processes, so that TVM never enters the process that asks."""
+"""Compiles kernels in worker processes, so that a crash of TVM is a message."""
 
 import contextlib
 import multiprocessing
@@ -104,7 +104,8 @@ def compile_all(
     """Yield each job's index, object code and seconds, as it finishes."""
     if not jobs:
         return
-    context = multiprocessing.get_context("spawn")
+    # Reading a user's file has imported TVM here, which takes longer than most kernels to compile.
+    context = multiprocessing.get_context("fork" if all(job.file for job in jobs) else "spawn")
     with ProcessPoolExecutor(min(processes, len(jobs)), context, exec, (_STARTUP,)) as pool:
         if pool.submit(int).exception():
             raise BuildError("A compiler process could not start. The reason is above.")
