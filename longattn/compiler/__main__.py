@@ -34,7 +34,7 @@ def _emit(chosen: argparse.Namespace) -> None:
     if not chosen.kernel and not chosen.only:
         raise BuildError("Say which kernels to show: --kernel FILE, or --only NAME.")
     chosen.cuda |= chosen.form in emit.CUDA_FORMS
-    jobs, _ = options.planned(chosen, alone=not chosen.only)
+    jobs, _ = options.planned(chosen, alone=bool(chosen.kernel))
     for name, text in emit.texts(jobs, chosen.form, Cache.default()):
         if chosen.output:
             write_atomically(chosen.output / name, text.encode())

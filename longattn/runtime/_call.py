@@ -47,8 +47,7 @@ class Kernel:
             raise TypeError(
                 f"{self._name} takes a tensor as {argument['name']}, got {type(value)}."
             )
-        aligned = not value.is_cuda or value.data_ptr() % 16 == 0
-        if value.is_contiguous() and aligned and not value.is_neg():
+        if value.is_contiguous() and value.data_ptr() % 16 == 0 and not value.is_neg():
             return value
         return value.detach().clone(memory_format=torch.contiguous_format)
 

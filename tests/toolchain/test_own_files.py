@@ -109,6 +109,10 @@ MISTAKES = {
         TWICE + 'def schedule(name, sch, target):\n    sch.get_loops("z")  # <',
         "ScheduleError",
     ),
+    "a schedule's arguments": (
+        TWICE + 'TILE = {"rows": 2}\ndef schedule(sch):  # <\n    pass',
+        "def schedule(name, sch, target, rows)",
+    ),
     "an unknown size": ('SPECIALIZE = {"d": [64]}  # <\n' + TWICE, "some of the sizes ['n']"),
 }
 

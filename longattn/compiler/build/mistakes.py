@@ -21,6 +21,7 @@ _REMEDIES = {
     ),
     r"module 'tvm[\w.]*' has no attr|named '(tvm\.|topi)|from 'tvm[\w.]*'": _OLD_TVM,
     r"got `?None|NoneType": "Does a function lack its `return`?",
+    r"beyond top-level package": "Move that module into the kernel file's folder, or below it.",
     r"Cannot use and / or / not": "Write te.if_then_else(te.all(...), a, b) for Python's `if`.",
     r"Reductions are only allowed at the top": "Give the sum a te.compute of its own.",
 }

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 from support.project import BASELINE, CHECKOUT
 from support.targets import runnable_targets
@@ -28,7 +29,7 @@ def agreeing(child):
 
 
 def test_default_schedules_are_right_on_the_cpu_and_in_the_simulator(python, outside):
-    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 18
+    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 19
 
 
 def test_half_precision_is_right_with_no_instruction_for_it(python, outside):
@@ -38,6 +39,11 @@ def test_half_precision_is_right_with_no_instruction_for_it(python, outside):
 
 def test_schedules_of_ones_own_are_right(python, outside):
     assert agreeing(python(outside, *CHECK, "scheduled.py", f"--target={BEST}", "--cuda")) == 2 * 4
+
+
+@pytest.mark.parametrize("file", ["banded.py", "graph.py"])
+def test_the_example_project_passes(python, outside, file):
+    assert agreeing(python(outside, *CHECK, file, f"--target={BEST}")) == 3
 
 
 def test_each_fault_is_a_message_that_names_the_kernel(python, outside):

@@ -48,6 +48,14 @@ def centred():
     return te.create_prim_func([x, top, y])
 
 
+def outer():
+    """It starts like a softmax, but dlight's rule for those does not fit."""
+    x = te.placeholder(sizes("n c"), name="x")
+    sums = topi.sum(x, axis=1)
+    y = te.compute((x.shape[0],) * 2, lambda i, j: sums[i] * sums[j])
+    return te.create_prim_func([x, y])
+
+
 def convolution():
     """A padding stage, two axes of sums, and a size that follows from a scalar."""
     n, c, w = sizes("n c w")
@@ -65,7 +73,7 @@ def convolution():
 def row_sums():
     """Sums of different lengths, some of no term."""
     n, m, d = sizes("n m d")
-    x, ends = te.placeholder((m, d), name="x"), te.placeholder((n, 2), "int64", "ends")
+    x, ends = te.placeholder((m, d), "float16", "x"), te.placeholder((n, 2), "int64", "ends")
 
     def total(i, j):
         k = te.reduce_axis((0, ends[i, 1] - ends[i, 0]))
@@ -151,6 +159,7 @@ def kernels():
         "softmax_float32": softmax("float32"),
         "softmax_bfloat16": softmax("bfloat16"),
         "centred": centred(),
+        "outer": outer(),
         "convolution": convolution(),
         "row_sums": row_sums(),
         "masked": masked(),
@@ -190,6 +199,8 @@ def reference(name, x, *rest):
         case "centred", _:
             bent = (x - x.mean(0)).tanh()
             return bent.max(), bent.T * bent.max()
+        case "outer", _:
+            return x.sum(1).outer(x.sum(1))
         case "convolution", (signal, w, _):
             return functional.conv1d(signal[None], x[None], padding=w)[0, 0]
         case "row", (ends, _):

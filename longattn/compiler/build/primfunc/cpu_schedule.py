@@ -291,4 +291,7 @@ def _along(stage: Stage, lanes: int) -> Stmt:
             ]
         )
 
-    return _branches(stage.step.b, list(stage.sums), fold)
+    ragged = trees.find(
+        list(stage.sums.values()), ir.TensorLoad
+    )  # A test may need a term to exist.
+    return fold(stage.step.b) if ragged else _branches(stage.step.b, list(stage.sums), fold)

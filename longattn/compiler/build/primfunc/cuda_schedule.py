@@ -34,14 +34,7 @@ def by_dlight(function: Any) -> Any:
         rule = dlight.gpu.GeneralReduction()
     else:
         return None
-    try:
-        schedule = rule.apply(function, tvm.target.Target(_PLAIN_CARD), False)
-    except (
-        s_tir.ScheduleError,
-        AssertionError,
-        IndexError,
-    ):  # How a rule finds that it does not fit.
-        return None
+    schedule = rule.apply(function, tvm.target.Target(_PLAIN_CARD), False)
     return schedule and schedule.mod["main"]
 
 

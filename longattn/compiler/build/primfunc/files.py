@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,9 @@ class KernelFile:
     def __init__(self, path: Path, names: Mapping[str, Any]) -> None:
         self._path = path
         self._schedule = names.get("schedule")
+        self._check_call(names, "kernels")
+        if "schedule" in names:
+            self._check_call(names, "schedule", "name", "sch", "target", **names.get("TILE", {}))
         self.functions = self._checked(names["kernels"]())
         self._special = names.get("SPECIALIZE", {})
 
@@ -63,6 +67,13 @@ class KernelFile:
             for size, each in self._special.items()
             if size in sizes and each
         }
+
+    def _check_call(self, names: Mapping[str, Any], name: str, /, *words: str, **tile: Any) -> None:
+        try:
+            inspect.signature(names[name]).bind(*words, **tile)
+        except TypeError as error:
+            problem = f"It must be `def {name}({', '.join([*words, *tile])})`: {error}."
+            raise self._error(problem, f"def {name}", name) from None
 
     def _checked(self, functions: Any) -> dict[str, Any]:
         wanted = 'a dict such as {"name": te.create_prim_func([inputs..., outputs...])}'

@@ -63,21 +63,25 @@ _FOR_CUDA = (
 def lower(function: Any, name: str, cpu: CpuTarget | None, scheduler: Scheduler | None) -> Any:
     """Return a function for the CPU target, or for CUDA if there is none."""
     target = _target(cpu)
-    with target:
-        scheduled = _by_user(function, scheduler, target) if scheduler else None
-        if scheduled is None and cpu is None:
-            scheduled = cuda_schedule.by_dlight(function)
-        function = repairs.start_sums_apart(_inlined(function) if scheduled is None else scheduled)
-        function = _run(_TO_PLAIN_LOOPS, function, target)
-        if scheduled is None:
+
+    def lowered(function: Any, by_default: bool) -> Any:
+        function = _run(_TO_PLAIN_LOOPS, repairs.start_sums_apart(function), target)
+        if by_default:
             function = function.with_body(_by_default(function.body, name, cpu))
-        function = _run(
-            _TO_FLAT_LOOPS, widening.with_wide_floats(function, cuda=cpu is None), target
-        )
+        function = _run(_TO_FLAT_LOOPS, widening.with_wide_floats(function, not cpu), target)
         if cpu:
             return function.with_body(launches.on_cpu(function.body))
         function = _run(_FOR_CUDA, function, target)
         return function.with_body(launches.on_cuda(function.body))
+
+    with target:
+        if scheduler and (scheduled := _by_user(function, scheduler, target)) is not None:
+            return lowered(scheduled, by_default=False)
+        # A rule of dlight's may find at any step, by any error, that it does not fit.
+        with contextlib.suppress(Exception):
+            if not cpu and (scheduled := cuda_schedule.by_dlight(function)) is not None:
+                return lowered(scheduled, by_default=False)
+        return lowered(_inlined(function), by_default=True)
 
 
 def _target(cpu: CpuTarget | None) -> Any:

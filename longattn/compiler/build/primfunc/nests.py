@@ -57,7 +57,7 @@ def as_stage(nest: Stmt) -> Stage | None:
     """Return the nest as a stage, if it is one."""
     axes, body = _perfect_loops(nest)
     *before, last = tirx.stmt_list(body)
-    inner, update = _perfect_loops(last)
+    inner, update = _perfect_loops(last, ragged=True)
     stores = [*before, update]
     if len(stores) > 2 or not all(isinstance(each, tirx.BufferStore) for each in stores):
         return None
@@ -99,15 +99,18 @@ def independent_loops(nest: Stmt) -> tuple[Axes, Stmt]:
     return {variable: axes[variable] for variable in free}, trees.loops(rest, body)
 
 
-def _perfect_loops(nest: Stmt) -> tuple[Axes, Stmt]:
-    """Take off the outer loops that hold nothing but the next, and have fixed extents."""
+def _perfect_loops(nest: Stmt, ragged: bool = False) -> tuple[Axes, Stmt]:
+    """Take off the outer loops that hold nothing but the next. Only `ragged` ones may vary."""
     axes: Axes = {}
+
+    def fixed(*bounds: Expr) -> bool:
+        return not trees.uses(bounds, *axes) and not trees.find(bounds, ir.TensorLoad)
+
     while (
         isinstance(nest, tirx.For)
         and nest.kind != tirx.ForKind.VECTORIZED
         and (nest.step is None or trees.constant(nest.step) == 1)
-        and not trees.uses([nest.min, nest.extent], *axes)
-        and not trees.find([nest.min, nest.extent], ir.TensorLoad)
+        and (ragged or fixed(nest.min, nest.extent))
     ):
         variable, start = nest.loop_var, nest.min
         axes[variable] = nest.extent
