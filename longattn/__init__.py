@@ -9,6 +9,7 @@ __all__ = [
     "BlockSparse",
     "BlockSparseLinear",
     "Graph",
+    "Pattern",
     "Window",
     "attention",
     "block_sparse_linear",
@@ -21,7 +22,7 @@ if TYPE_CHECKING or _find_spec("torch"):
     from longattn._linear import BlockSparseLinear, block_sparse_linear
     from longattn.functional import attention
     from longattn.ops import slots as _slots  # noqa: F401
-    from longattn.patterns import BlockSparse, Graph, Window
+    from longattn.patterns import BlockSparse, Graph, Pattern, Window
 else:
 
     def __getattr__(name: str) -> object:

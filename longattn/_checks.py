@@ -25,10 +25,16 @@ def dense(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {kind}. Convert or pad it first.")
 
 
-def inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int, int, int]:
-    """Check query, key and value together, and return batch, heads, queries and keys."""
+def inputs(
+    query: Tensor, key: Tensor, value: Tensor, converted: bool = False
+) -> tuple[int, int, int, int]:
+    """Check query, key and value together, and return batch, heads, queries and keys.
+
+    If keys and values are to be `converted` to the queries' dtype, theirs may differ.
+    """
     dtype, device = query.dtype, query.device
-    if dtype not in _DTYPES or key.dtype != dtype or value.dtype != dtype:
+    allowed = _DTYPES if converted else (dtype,)
+    if dtype not in _DTYPES or key.dtype not in allowed or value.dtype not in allowed:
         raise TypeError(
             "query, key and value must be all float32, all float16 or all bfloat16, got "
             f"{dtype}, {key.dtype} and {value.dtype}. Convert them with .to()."
@@ -63,6 +69,30 @@ _TRANSPOSE = "If they are (batch, length, heads, size), use .transpose(1, 2)."
 def _shape_error(shapes: tuple[torch.Size, ...], rule: str, remedy: str) -> ValueError:
     query, key, value = map(tuple, shapes)
     return ValueError(f"query, key and value must {rule}, got {query}, {key} and {value}. {remedy}")
+
+
+def companions(
+    query: Tensor,
+    sizes: tuple[int, int, int, int],
+    q_offset: int,
+    sinks: Any,
+    key_mask: Any,
+    global_mask: Any,
+    query_ids: Any = None,
+    key_ids: Any = None,
+) -> None:
+    """Check those of the optional tensors that are given. `sizes` is what `inputs` returned."""
+    batch, heads, queries, keys = sizes
+    if sinks is not None:
+        companion("sinks", sinks, query, "(heads,)", (heads,))
+    if key_mask is not None:
+        companion("key_mask", key_mask, query, "(batch, keys)", (batch, keys))
+    if global_mask is not None:
+        companion("global_mask", global_mask, query, "(batch, keys)", (batch, keys))
+        queries_among_keys("global_mask", q_offset, queries, keys)
+    if query_ids is not None or key_ids is not None:
+        ids("segment_ids[0]", query_ids, query, "(batch, queries)", (batch, queries))
+        ids("segment_ids[1]", key_ids, query, "(batch, keys)", (batch, keys))
 
 
 def companion(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from longattn import _checks
 from longattn.ops import attention as _operator
-from longattn.ops._autocast import autocast
-from longattn.patterns._base import Pattern
+from longattn.ops._autocast import autocast, is_converted
+from longattn.ops._call import Options
+from longattn.ops._tracing import frozen, frozen_float
+from longattn.patterns import Pattern, Window
 
 __all__ = ["attention"]
 
@@ -23,8 +25,15 @@ def attention(
     value: Tensor,
     pattern: Pattern,
     *,
-    return_lse: Literal[False] = False,
-    **options: object,
+    scale: float | None = ...,
+    key_mask: Tensor | None = ...,
+    global_mask: Tensor | None = ...,
+    segment_ids: _SegmentIds | None = ...,
+    q_offset: int | None = ...,
+    dropout_p: float = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    return_lse: Literal[False] = ...,
 ) -> Tensor: ...
 @overload
 def attention(
@@ -33,14 +42,34 @@ def attention(
     value: Tensor,
     pattern: Pattern,
     *,
+    scale: float | None = ...,
+    key_mask: Tensor | None = ...,
+    global_mask: Tensor | None = ...,
+    segment_ids: _SegmentIds | None = ...,
+    q_offset: int | None = ...,
+    dropout_p: float = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
     return_lse: Literal[True],
-    **options: object,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, **options: object
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    *,
+    scale: float | None = ...,
+    key_mask: Tensor | None = ...,
+    global_mask: Tensor | None = ...,
+    segment_ids: _SegmentIds | None = ...,
+    q_offset: int | None = ...,
+    dropout_p: float = ...,
+    softcap: float | None = ...,
+    sinks: Tensor | None = ...,
+    return_lse: bool,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def attention(  # type: ignore[misc]
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -83,29 +112,37 @@ def attention(  # type: ignore[misc]
     >>> torch.equal(longattn.attention(x, x, x, longattn.Window(0, 0)), x)
     True
     """
+    plan = None
+    if key_mask is global_mask is segment_ids is sinks is None and type(pattern) is Window:
+        numbers = q_offset, scale, softcap, dropout_p
+        plan, results = _operator.planned((query, key, value), pattern._band, numbers)
+        if results is not None:
+            return results if return_lse else results[0]
+
     _checks.dense("query", query)
     _checks.dense("key", key)
     _checks.dense("value", value)
-    query, key, value = autocast(query, key, value)
-    batch, heads, queries, keys = _checks.inputs(query, key, value)
+    converted = torch._C._is_any_autocast_enabled() and is_converted(query)
+    if converted:  # A cache is left whole: the operator converts the part that it reads.
+        (query,) = autocast(query)
+        key, value = (autocast(x)[0] if x.requires_grad else x for x in (key, value))
+    _, heads, queries, keys = sizes = _checks.inputs(query, key, value, converted)
     if not isinstance(pattern, Pattern):
         raise TypeError(
             f"pattern must be a Window, Graph or BlockSparse, got {type(pattern).__name__}. "
             "Graph.from_dense makes one from a mask."
         )
+    from_end = False
+    if isinstance(keys, Tensor):  # Under torch.jit.trace, as is any number made from sizes.
+        from_end, q_offset = q_offset is None, frozen(q_offset, "q_offset")
+        scale, softcap = frozen_float(scale, "scale"), frozen_float(softcap, "softcap")
     q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
-    traversal = pattern._traversal(heads, queries, keys, q_offset, query.device)
+    traversal = pattern._traversal(heads, queries, keys, 0 if from_end else q_offset, query.device)
 
     if scale is not None:
         scale = _checks.real("scale", scale, "finite", _FLOAT32.min)
     cap = 0.0 if softcap is None else _checks.real("softcap", softcap, "positive", _FLOAT32.tiny)
-    if sinks is not None:
-        _checks.companion("sinks", sinks, query, "(heads,)", (heads,))
-    if key_mask is not None:
-        _checks.companion("key_mask", key_mask, query, "(batch, keys)", (batch, keys))
-    if global_mask is not None:
-        _checks.companion("global_mask", global_mask, query, "(batch, keys)", (batch, keys))
-        _checks.queries_among_keys("global_mask", q_offset, queries, keys)
+    _checks.companions(query, sizes, q_offset, sinks, key_mask, global_mask)
     query_ids = key_ids = seed = None
     if segment_ids is not None:
         query_ids, key_ids = _split_ids(segment_ids, query, keys, q_offset)
@@ -114,10 +151,9 @@ def attention(  # type: ignore[misc]
         if dropout_p > 0:
             seed = torch.randint(2**63 - 1, (1,), device=query.device)
 
-    options = _operator.Options(
-        sinks, key_mask, global_mask, query_ids, key_ids, seed, scale, cap, dropout_p
-    )
-    out, lse = _operator.attention(query, key, value, traversal, options)
+    tensors = sinks, key_mask, global_mask, query_ids, key_ids, seed
+    options = Options(*tensors, scale, cap, dropout_p, from_end, pattern._causal_globals)
+    out, lse = _operator.attention((query, key, value), traversal, options, plan)
     return (out, lse) if return_lse else out
 
 

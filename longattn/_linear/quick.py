@@ -12,12 +12,13 @@ from torch import Tensor, get_num_threads, int64
 from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
-from longattn.ops._backends.cpu.arguments import SUFFIX, constant
+from longattn._spec.signatures.products import BLOCK_PRODUCT
+from longattn.ops._backends.launch import plan
 from longattn.ops._dispatch import DIRECT, way_down
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-#: The kernel's name, and what stands for an absent bias.
-_KERNELS = {dtype: (f"block_product_{name}", constant([], dtype)) for dtype, name in SUFFIX.items()}
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLANS = {dtype: plan(BLOCK_PRODUCT, dtype, None, "") for dtype in _DTYPES}
 
 
 def with_sparse_tensor(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor | None:
@@ -50,9 +51,9 @@ def _multiply(
         (outputs, inputs), shape, sizes = weight_shape, x.shape, blocks.shape
         if shape[-1] != inputs or inputs % sizes[2] or outputs / sizes[1] != pointers.numel() - 1:
             return None
-        name, no_bias = _KERNELS[x.dtype]
+        name, absent = _PLANS[x.dtype]
         if bias is None:
-            bias = no_bias
+            bias = absent["bias"]
         elif bias.shape != (outputs,):
             return None
         if pointers.dtype is not int64:
@@ -62,8 +63,16 @@ def _multiply(
         else:
             out = x.new_empty(*shape[:-1], outputs)
             x, out_rows = x.reshape(-1, inputs), out.view(-1, outputs)
-        x, blocks = x.contiguous(), blocks.contiguous()
-        runtime.kernel(name)(x, blocks, pointers, columns, bias, out_rows, get_num_threads())
+        arguments = {
+            "x": x.contiguous(),
+            "blocks": blocks.contiguous(),
+            "pointers": pointers,
+            "columns": columns,
+            "bias": bias,
+            "out": out_rows,
+            "threads": get_num_threads(),
+        }
+        runtime.kernel(name, None)(*BLOCK_PRODUCT.pack(arguments))
     except Exception:
         return None
     return out

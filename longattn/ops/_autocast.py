@@ -13,9 +13,13 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(None if tensor is None else _convert(tensor) for tensor in tensors)
 
 
-def _convert(tensor: Tensor) -> Tensor:
+def is_converted(tensor: Tensor) -> bool:
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+    return eligible and device != "meta" and torch.is_autocast_enabled(device)
+
+
+def _convert(tensor: Tensor) -> Tensor:
+    return (
+        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_converted(tensor) else tensor
+    )

@@ -37,24 +37,17 @@ def way_down(*tensors: Tensor | None) -> int:
             continue
         # The memory of these does not hold their values. Autograd makes most of them: batched
         # gradients, tensors that outlive a transform, and the lazy zeros that `sgn` passes back.
-        if (
-            type(tensor) not in _PLAIN
-            or not _has_storage(tensor)
-            or tensor.is_meta
-            or tensor.is_neg()
-            or tensor._is_zerotensor()
-        ):
+        if type(tensor) not in _PLAIN or not _has_storage(tensor) or tensor.is_nested:
+            return DISPATCHED
+        if tensor.is_neg() or not (tensor.data_ptr() or _is_merely_empty(tensor)):
             return DISPATCHED
         if tensor.requires_grad:
             way = RECORDED
     return way if way and is_grad_enabled() else DIRECT
 
 
-def can_bypass(*tensors: Tensor | None) -> bool:
-    """Tell whether nothing could notice if an operator's implementation were called directly."""
-    if not is_compiling():
-        refuse_tangents(tensors)
-    return way_down(*tensors) == DIRECT
+def _is_merely_empty(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or tensor._is_zerotensor())
 
 
 def refuse_tangents(arguments: tuple[object, ...]) -> None:

@@ -59,7 +59,7 @@ class Operator:
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
         self._record = _recorder(name, save, backward)
-        self._ways = compute, self._recorded, self._dispatched
+        self._ways = compute, self._recorded, self.dispatched
 
         _library.impl(name, self._filled(compute), "CompositeExplicitAutograd")
         _library.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
@@ -77,7 +77,8 @@ class Operator:
     def _recorded(self, *arguments: Any) -> Any:
         return self._record(*arguments, self._compute)
 
-    def _dispatched(self, *arguments: Any) -> Any:
+    def dispatched(self, *arguments: Any) -> Any:
+        """Take the longest way."""
         if not torch.compiler.is_compiling():  # Inference mode skips the autograd kernel.
             arguments = _sharding.prepare(self.overload, self._splits, arguments)
         return self.overload(*arguments)

@@ -28,6 +28,15 @@ def frozen(value: Any, what: str) -> int:
     return number
 
 
+def frozen_float(value: Any, what: str) -> Any:
+    """As `frozen`, for a number that need not be whole."""
+    if not isinstance(value, Tensor) or value.requires_grad:
+        return value
+    rule = f"torch.jit.trace fixed {what} at {float(value)}, got an input for which it differs"
+    recheck(value.double() == float(value), rule)
+    return float(value)
+
+
 def recheck(holds: Any, rule: str) -> None:
     """Have a trace repeat a check that Python made on its example, such as one of two sizes."""
     if isinstance(holds, Tensor) and torch.jit.is_tracing():

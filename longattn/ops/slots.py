@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends
-from longattn.ops._backends.slots import Band, SlotLists, Table
+from longattn.ops._backends.slots import Band, SlotLists, Table, scores, weighted_sum
 from longattn.ops._compressed import group, starts
 from longattn.ops._memo import derived
 from longattn.ops._operator import Operator, mapped_first
@@ -43,7 +43,6 @@ def _compute(
     """
     keys = _key_count(second, product, keys)
     shape = _result_shape(first, second, product, slots, keys)
-    launcher = _backends.launcher(first.device, "slots")
     if index.dim() == 2:
         layout: Band | Table = derived(index, _checked_table, keys, first.device)
     else:
@@ -52,9 +51,9 @@ def _compute(
     if out.numel() == 0:
         return out
     if product == SCORES:
-        launcher.scores(first, second, out, layout, fill)
+        scores(first, second, out, layout, fill)
     else:
-        launcher.weighted_sum(first, second, out, layout, fill, product == TRANSPOSED_SUM)
+        weighted_sum(first, second, out, layout, fill, product == TRANSPOSED_SUM)
     return out
 
 

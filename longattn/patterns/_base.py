@@ -13,6 +13,8 @@ _Pattern = TypeVar("_Pattern", bound="Pattern")
 class Pattern(ABC):
     """Says which keys each query sees. Patterns are immutable and can be pickled."""
 
+    _causal_globals = False  # Whether `global_mask` shows no token a later one.
+
     @abstractmethod
     def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> torch.Tensor:
         """Return a bool mask in which True is visible.

@@ -40,6 +40,7 @@ class Window(Pattern):
         self._steps = tuple(min(step, MAX_LENGTH) for step in each)
         self._before = MAX_LENGTH if self._left is None else min(self._left, MAX_LENGTH)
         self._after = MAX_LENGTH if self._right is None else min(self._right, MAX_LENGTH)
+        self._band = self._before, self._after, self._steps
 
     @property
     def left(self) -> int | None:
@@ -101,7 +102,7 @@ class Window(Pattern):
                 f"dilation must be one integer or one per query head, {heads}, got "
                 f"{len(self._steps)}. Build the Window for this many heads."
             )
-        return Traversal(self._before, self._after, self._steps, q_offset)
+        return Traversal(*self._band, q_offset)
 
 
 def _integer(name: str, value: Any) -> int:

@@ -138,14 +138,11 @@ def test_a_document_that_only_one_side_has(device):
 
 
 @pytest.mark.emulated
-def test_decoding_prepares_only_the_window_of_its_masks(device):
+def test_decoding_prepares_only_the_window_of_its_documents(device):
     inputs, ones = oracle.inputs(1, 5000, device=device), torch.ones(1, 5000, dtype=torch.long)
-    with (
-        mock.patch.object(_masks, "flags", wraps=_masks.flags) as flags,
-        mock.patch.object(_masks, "segments", wraps=_masks.segments) as segments,
-    ):
-        oracle.check(*inputs, Window(99, 0), key_mask=ones, segment_ids=ones, backward=False)
-    assert flags.call_args.args[1].shape == segments.call_args.args[1].shape == (1, 100)
+    with mock.patch.object(_masks, "_segments", wraps=_masks._segments) as segments:
+        oracle.check(*inputs, Window(99, 0), key_mask=ones, segment_ids=ones)
+    assert [call.args[1].shape for call in segments.call_args_list] == [(1, 100)]
 
 
 def test_every_token_global(device):

@@ -11,7 +11,7 @@ from support import oracle
 
 import longattn
 from longattn import BlockSparse, Window
-from longattn._spec.limits import CUDA_TILED_SIZES
+from longattn._spec.signatures.attention import CUDA_TILED_SIZES
 
 pytestmark = pytest.mark.emulated
 #: float16 and bfloat16 share a generator, so one of them stands for both where that is the point.

@@ -6,8 +6,6 @@ import torch
 import longattn
 from longattn import BlockSparse, Graph, Window
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
-
 PATTERNS = [Window(3, 1, [1, 2]), Graph.pyramid(8, [2]), BlockSparse(torch.ones(3, 3).tril(), 4)]
 
 

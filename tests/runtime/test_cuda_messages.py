@@ -13,7 +13,6 @@ import torch
 
 from longattn import __main__ as command_line
 from longattn import runtime
-from longattn.ops._backends.cuda import _launch
 from longattn.runtime import LoadError, _cuda, _loader
 from longattn.runtime._cuda import Gpu
 
@@ -32,10 +31,6 @@ CASES = {
     "other error": (Gpu(driver=(13, 0), error=999), BUILT, "error 999"),
     "CPU-only wheel": (H100, None, "CPU kernels only"),
 }
-
-
-class OnGpu(torch.Tensor):
-    device = torch.device("cuda", 0)
 
 
 @pytest.fixture(params=CASES)
@@ -60,7 +55,7 @@ def message(request, tmp_path, monkeypatch):
 
 def test_a_call_explains(message):
     with pytest.raises(LoadError, match=message):
-        _launch.launch("tiled_forward_float32_32", 1, torch.zeros(1).as_subclass(OnGpu))
+        runtime.kernel("tiled_forward_float32_32", torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--require-cuda"], 1)])

@@ -11,6 +11,8 @@ import torch
 import longattn
 from longattn import __main__ as command_line
 from longattn import runtime
+from longattn._spec.signatures.products import TABLE_SCORES
+from longattn.ops._backends.launch import launch
 from longattn.runtime import LoadError, _loader, _targets
 
 
@@ -146,3 +148,10 @@ def test_doctor_fails_on_a_wrong_number(monkeypatch, capsys):
 def test_doctor_can_require_cuda(folder, monkeypatch, capsys):
     assert doctor(monkeypatch, capsys)[0] == 0
     assert doctor(monkeypatch, capsys, "--require-cuda")[0] == 1  # The copy has no CUDA library.
+
+
+def test_a_kernel_refuses_a_stride_that_its_vectors_would_misread():
+    rows, out, table = torch.ones(1, 1, 1, 32), torch.zeros(1, 1, 1, 1), torch.zeros(1, 1).int()
+    arguments = {"queries": rows[..., ::2], "keys": rows[..., :16], "out": out, "table": table}
+    with pytest.raises(ValueError, match=r"queries is read .* last stride must be 1"):
+        launch(TABLE_SCORES, torch.float32, None, arguments | {"fill": 0.0})

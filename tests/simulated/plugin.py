@@ -9,7 +9,6 @@ from simulated import device
 #: Tests that take a device but cannot run on this one. A GPU runs all of them.
 NOT_RUN = {
     "*/test_streams.py::*": "streams, captured graphs and a second GPU",
-    "*autocast*": "autocast, which longattn applies only to CPU and CUDA tensors",
     "*/test_large.py::*": "tensors of more than 2**31 elements, which would take hours",
     "*transformer_encoder[[]*-True-[ni]*": "nested tensors, for which torch has no kernels here",
     "*/test_traces.py::test_longformer*": "indexing by tensors in TorchScript, which fails here",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from longattn.ops._tracing import frozen
+from longattn.ops._masks import pack
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,8 @@ class GlobalTokens:
     @staticmethod
     def find(mask: torch.Tensor) -> "GlobalTokens | None":
         """Return the tokens at which `mask` is true, or None if there are none."""
-        most = mask.sum(dim=1).max() if mask.numel() else 0
-        slots = frozen(most, "the most global tokens in a sample")
-        if slots == 0:
-            return None
-        positions = mask.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :slots]
-        return GlobalTokens(mask, positions, mask.gather(1, positions))
+        positions, used = pack(mask)
+        return GlobalTokens(mask, positions, used) if int(positions.shape[1]) else None
 
     def take(self, states: torch.Tensor) -> torch.Tensor:
         """Turn (batch, length, ...) into (batch, slots, ...), with zeros in unused slots."""

@@ -98,32 +98,21 @@ def _check_inputs(hidden: Tensor, signs: Tensor | None) -> None:
         )
 
 
-def _fused(
-    query: Tensor, key: Tensor, value: Tensor, window: longattn.Window, call: _Call, **masks: Any
-) -> tuple[Tensor, Tensor]:
-    """Return the output and its (batch, length, heads) log-sum-exp."""
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    output, lse = longattn.attention(
-        query, key, value, window, dropout_p=call.dropout_p, return_lse=True, **masks
-    )
-    return output.transpose(1, 2), lse.transpose(1, 2)
+class _CausalWindow(longattn.Window):
+    _causal_globals = True
+
+
+def _fused(inputs: tuple[Tensor, ...], window: longattn.Window, call: _Call, **more: Any) -> Tensor:
+    query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
+    options = {"key_mask": call.is_real, "dropout_p": call.dropout_p, **more}
+    return longattn.attention(query, key, value, window, **options).transpose(1, 2)
 
 
 def _local(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
     """Attend from the local tokens. The other rows of the result mean nothing."""
-    window = longattn.Window(call.reach, 0 if call.causal else call.reach, call.dilation)
-    tokens = call.globals
-    if tokens is None or not call.causal:
-        masks = {"key_mask": call.is_real, "global_mask": None if tokens is None else tokens.mask}
-        return _fused(query, key, value, window, call, **masks)[0]
-
-    # `global_mask` would show later global tokens too. Instead, the window as a whole joins the
-    # earlier ones' softmax, with its log-sum-exp as its score.
-    near, lse = _fused(query, key, value, window, call, key_mask=call.is_local)
-    far_scores = _scores_of_global_keys(query, key, tokens, call)
-    shares = _softmax(torch.cat([lse[..., None], far_scores], dim=-1))
-    far = _sum_of_global_values(dropout(shares[..., 1:], call.dropout_p), value, tokens)
-    return (shares[..., :1] * near + far).to(value.dtype)
+    kind, right = (_CausalWindow, 0) if call.causal else (longattn.Window, call.reach)
+    window, marked = kind(call.reach, right, call.dilation), call.globals and call.globals.mask
+    return _fused((query, key, value), window, call, global_mask=marked)
 
 
 def _local_with_weights(
@@ -172,8 +161,7 @@ def _global(
 
     key, value = (layer(hidden).unflatten(-1, (heads, dim)) for layer in (to_key, to_value))
     if not (needs_weights or call.causal):
-        everything = longattn.Window(None, None)
-        return _fused(query, key, value, everything, call, key_mask=call.is_real)[0], None
+        return _fused((query, key, value), longattn.Window(None, None), call), None
     scores = torch.einsum("bshd,blhd->bhsl", query * dim**-0.5, key)
     weights = _global_weights(scores, tokens, call)
     return torch.einsum("bhsl,blhd->bshd", weights, _without_padding(value, call)), weights

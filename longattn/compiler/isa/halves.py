@@ -1,10 +1,9 @@
 """Conversions between float32 and the bits of float16 or bfloat16, for scalars and vectors."""
 
-from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Expr, let
+from longattn.compiler.ir import Expr, cast, let
 
 
 class Halves:
@@ -17,8 +16,8 @@ class Halves:
     def widen(self, bits: Expr, dtype: str) -> Expr:
         """Return the float32 values of uint16 `bits`."""
         if dtype == "float16" and self._native:
-            return self._cast(self._as("float16", bits), "float32")
-        word = let(self._cast(bits, "uint32"))
+            return cast(self._as("float16", bits), "float32")
+        word = let(cast(bits, "uint32"))
         if dtype == "bfloat16":
             return self._as("float32", word << self._word(16))
         size = let((word & self._word(0x7FFF)) << self._word(13))
@@ -34,13 +33,13 @@ class Halves:
     def narrow(self, value: Expr, dtype: str) -> Expr:
         """Return the uint16 bits of float32 `value`."""
         if dtype == "float16" and self._native:
-            return self._as("uint16", self._cast(value, "float16"))
+            return self._as("uint16", cast(value, "float16"))
         word = let(self._as("uint32", value))
         size = let(word & self._word(0x7FFFFFFF))
         is_nan = size > self._word(0x7F800000)
         if dtype == "bfloat16":
             bits = T.Select(is_nan, self._word(0x7FC0), self._round(word, 16))
-            return self._cast(bits, "uint16")
+            return cast(bits, "uint16")
         # Adding one half leaves a subnormal's rounded bits at the bottom of the word.
         half = self._word(126 << 23)
         tiny = self._as("uint32", self._as("float32", size) + self._as("float32", half)) - half
@@ -48,7 +47,7 @@ class Halves:
         finite = T.Select(size < self._word(113 << 23), tiny, normal)
         special = T.Select(is_nan, self._word(0x7E00), self._word(0x7C00))
         bits = T.Select(size >= self._word(143 << 23), special, finite)
-        return self._cast(bits | (word >> self._word(16)) & self._word(0x8000), "uint16")
+        return cast(bits | (word >> self._word(16)) & self._word(0x8000), "uint16")
 
     def _round(self, word: Expr, dropped: int) -> Expr:
         odd = (word >> self._word(dropped)) & self._word(1)
@@ -57,12 +56,8 @@ class Halves:
     def _type(self, dtype: str) -> str:
         return dtype if self._lanes == 1 else f"{dtype}x{self._lanes}"
 
-    def _cast(self, value: Expr, dtype: str) -> Expr:
-        return T.cast(value, self._type(dtype))
-
     def _as(self, dtype: str, value: Expr) -> Expr:
         return T.reinterpret(self._type(dtype), value)
 
     def _word(self, value: int) -> Expr:
-        word = tirx.const(value, "uint32")
-        return word if self._lanes == 1 else tirx.Broadcast(word, self._lanes)
+        return cast(value, self._type("uint32"))

@@ -1,48 +1,65 @@
-"""Every CPU kernel, with its default tile for each target."""
+"""Every CPU kernel, with its default tile for each target. Importing this needs no TVM."""
 
-from collections.abc import Mapping, Sequence
-
-from longattn._spec.kernel import Kernel, Parameters
+from longattn._spec.kernel import Kernel
+from longattn._spec.signatures import attention, products
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.kernels import product_catalogue
+from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
-_PACKAGE = "longattn.compiler.kernels"
-_Space = Mapping[str, Sequence[int]]
+_GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
+_PRODUCT_SPACE = {
+    "rows": (2, 4, 6, 8),
+    "columns": (2, 3, 4),
+    "block": (96, 144, 240),
+    "chunk": (48, 64, 96, 128),
+    "dot_rows": (2, 3, 4),
+    "dot_columns": (2, 4),
+    "panel_rows": (4, 6, 8),
+    "panel_vectors": (1, 2, 3),
+}
 
 
 def kernels(target: CpuTarget) -> list[Kernel]:
-    """Return the kernels of one target's library."""
-    return [*_attention(target), *product_catalogue.kernels(target)]
+    """Return the kernels of one target's library, with tiles that fill its registers."""
+    return [*_attention(target), *_products(target)]
 
 
 def _attention(target: CpuTarget) -> list[Kernel]:
-    wide = target.vector_bytes == 64
-    rows, vectors = (8, 2) if wide else (4, 4) if target.registers == 32 else (4, 2)
-    tiled = {"vectors": vectors, "rows": rows, "chunk": 128, "block": 1024}
-    tiled_space = {
+    wide, many = target.vector_bytes == 64, target.registers >= 32
+    rows, vectors = (8, 2) if wide else (4, 4) if many else (4, 2)
+    tile = {"vectors": vectors, "rows": rows, "chunk": 128, "block": 1024}
+    space = {
         "vectors": (1, 2, 3, 4),
-        "rows": (4, 6, 8, 12) if target.registers == 32 else (3, 4, 5, 6),
+        "rows": (4, 6, 8, 12) if many else (3, 4, 5, 6),
         "chunk": (64, 96, 128, 192, 256),
         "block": (384, 768, 1024, 1536),
     }
-    gather = {"rows": 8 if wide else 4, "vectors": 4}
-    gather_space = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
-    grouped = dict.fromkeys(gather, 4 if target.registers == 32 else 2)
-    families: tuple[tuple[str, str, Parameters, Parameters, _Space], ...] = (
-        ("tiled_forward", "tiled.cpu.forward:generate", {}, tiled, tiled_space),
-        ("tiled_backward", "tiled.cpu.backward:generate", {}, tiled, tiled_space),
-        ("gather_forward", "gather.cpu.gather:forward", {"heads": 1}, gather, gather_space),
-        (
-            "gather_grouped_forward",
-            "gather.cpu.gather:forward",
-            {"heads": 4},
-            grouped,
-            gather_space,
-        ),
-        ("gather_backward", "gather.cpu.gather:backward", {}, gather, gather_space),
-    )
+    single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
+    grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
+    forward = "gather.cpu.gather:forward"
     return [
-        Kernel(f"{name}_{dtype}", f"{_PACKAGE}.{generator}", {"dtype": dtype, **more}, tile, space)
-        for name, generator, more, tile, space in families
-        for dtype in ("float32", "float16", "bfloat16")
+        *family(attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate", tile, space),
+        *family(attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate", tile, space),
+        *family(attention.CPU_GATHER_FORWARD, forward, *single, heads=1),
+        *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
+        *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
     ]
+
+
+def _products(target: CpuTarget) -> list[Kernel]:
+    many = target.registers >= 32
+    band = {"rows": 6 if many or target.fma else 4, "columns": 4 if many else 2, "block": 240}
+    dots = {"dot_rows": 4 if many else 2, "dot_columns": 4}
+    panels = {"panel_rows": 8 if many else 4, "panel_vectors": 2}
+    outer = {"rows": 4 if many else 2, "columns": 4}
+    found = []
+    for signature, generator, tile in (
+        (products.BAND_SCORES, "band:scores", band),
+        (products.BAND_SUM, "band:weighted_sum", band | {"chunk": 96}),
+        (products.TABLE_SCORES, "table:scores", {}),
+        (products.TABLE_SUM, "table:weighted_sum", {"columns": 4}),
+        (products.BLOCK_PRODUCT, "blocks:product", dots | panels),
+        (products.BLOCK_OUTER_PRODUCT, "blocks:outer_product", outer),
+    ):
+        space = {parameter: _PRODUCT_SPACE[parameter] for parameter in tile}
+        found += family(signature, f"products.cpu.{generator}", tile, space, PRODUCT_DTYPES)
+    return found

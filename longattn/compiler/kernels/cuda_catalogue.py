@@ -1,12 +1,17 @@
 """Every CUDA kernel that the wheel holds. Importing this needs no TVM."""
 
 from longattn._spec.kernel import Kernel
-from longattn._spec.limits import CUDA_TILED_SIZES
+from longattn._spec.signatures import attention, products
+from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 # By padded head size, a tile for each of these kernels: its rows, its columns, how many blocks
 # should fit in a multiprocessor's registers, and whether the rows are held in registers.
 # Larger tiles come too close to the limit of 255 registers, and spill for some architecture.
-_TILED_STEPS = ("forward", "backward_query", "backward_key")
+_TILED_STEPS = (
+    (attention.CUDA_TILED_FORWARD, "tiled.cuda.forward:generate"),
+    (attention.CUDA_TILED_BACKWARD_QUERY, "tiled.cuda.backward:query"),
+    (attention.CUDA_TILED_BACKWARD_KEY, "tiled.cuda.backward:key"),
+)
 _TILE_FIELDS = ("rows", "columns", "resident", "hold")
 _TENSOR_CORE_TILES = {
     32: ((128, 32, 2, 1), (128, 32, 2, 1), (128, 32, 2, 0)),
@@ -25,43 +30,43 @@ _FLOAT32_TILES = {
 
 
 def kernels() -> list[Kernel]:
-    """Return all kernels, one family to a line."""
-    return [
-        *_tiled(),
-        *_gather(),
-        *_products(),
-    ]
+    """Return all kernels."""
+    return [*_tiled(), *_gather(), *_products()]
 
 
 def _tiled() -> list[Kernel]:
-    module, found = "longattn.compiler.kernels.tiled.cuda.tiled", []
-    for dtype in ("float16", "bfloat16", "float32"):
-        found.append(Kernel(f"tiled_statistics_{dtype}", f"{module}:statistics", {"dtype": dtype}))
-        tiles = _FLOAT32_TILES if dtype == "float32" else _TENSOR_CORE_TILES
-        found += [
-            Kernel(
-                f"tiled_{step}_{dtype}_{size}",
-                f"{module}:{step}",
-                options={"dtype": dtype, "size": size},
-                tile=dict(zip(_TILE_FIELDS, tile, strict=True)),
-            )
-            for size in CUDA_TILED_SIZES
-            for step, tile in zip(_TILED_STEPS, tiles[size], strict=True)
-        ]
+    found = family(attention.CUDA_TILED_STATISTICS, "tiled.cuda.backward:statistics", {}, {})
+    kinds = (
+        (("float16", "bfloat16"), _TENSOR_CORE_TILES, 64, 16),
+        (("float32",), _FLOAT32_TILES, 16, 8),
+    )
+    for dtypes, tiles, fewest_rows, fewest_columns in kinds:
+        for size in attention.CUDA_TILED_SIZES:
+            for step, values in zip(_TILED_STEPS, tiles[size], strict=True):
+                tile = dict(zip(_TILE_FIELDS, values, strict=True))
+                space = {
+                    "rows": _around(tile["rows"], fewest_rows),
+                    "columns": _around(tile["columns"], fewest_columns),
+                    "resident": (1, 2, 3),
+                    "hold": (0,) if dtypes == ("float32",) else (0, 1),
+                }
+                found += family(*step, tile, space, dtypes, f"_{size}", size=size)
     return found
 
 
+def _around(side: int, least: int) -> list[int]:
+    """The tuner drops a tile that spills, or that needs too much shared memory."""
+    return [other for other in (side // 2, side, side * 2) if least <= other <= 128]
+
+
 def _gather() -> list[Kernel]:
+    sizes = {"threads": 128, "edges": 2}, {"threads": (64, 128, 256), "edges": (1, 2, 4)}
     return [
-        Kernel(
-            f"gather_{step}_{dtype}",
-            f"longattn.compiler.kernels.gather.cuda.gather:{step}",
-            options={"dtype": dtype},
-            tile={"threads": 128, "edges": 2},
-            space={"threads": (64, 128, 256), "edges": (1, 2, 4)},
-        )
-        for step in ("forward", "backward_queries", "backward_keys")
-        for dtype in ("float32", "float16", "bfloat16")
+        *family(attention.CUDA_GATHER_FORWARD, "gather.cuda.gather:forward", *sizes),
+        *family(
+            attention.CUDA_GATHER_BACKWARD_QUERIES, "gather.cuda.gather:backward_queries", *sizes
+        ),
+        *family(attention.CUDA_GATHER_BACKWARD_KEYS, "gather.cuda.gather:backward_keys", *sizes),
     ]
 
 
@@ -70,22 +75,14 @@ def _products() -> list[Kernel]:
     band = {"rows": 64, "columns": 64}, {"rows": (32, 64), "columns": (32, 64)}
     linear = {"rows": 128, "columns": 16}, {"rows": (32, 64, 128), "columns": (16, 32)}
     outer = {"rows": 32, "columns": 32}, {"rows": (16, 32), "columns": (32, 64)}
-    families = (
-        ("band_scores", "band:scores", *band),
-        ("band_sum", "band:weighted_sum", *band),
-        ("table_scores", "table:scores", *threads),
-        ("table_sum", "table:weighted_sum", *threads),
-        ("block_product", "blocks:product", *linear),
-        ("block_outer_product", "blocks:outer_product", *outer),
-    )
-    return [
-        Kernel(
-            f"{name}_{dtype}",
-            f"longattn.compiler.kernels.products.cuda.{generator}",
-            {"dtype": dtype},
-            tile,
-            space,
-        )
-        for name, generator, tile, space in families
-        for dtype in ("float32", "float64", "float16", "bfloat16")
-    ]
+    found = []
+    for signature, generator, tile, space in (
+        (products.BAND_SCORES, "band:scores", *band),
+        (products.BAND_SUM, "band:weighted_sum", *band),
+        (products.TABLE_SCORES, "table:scores", *threads),
+        (products.TABLE_SUM, "table:weighted_sum", *threads),
+        (products.BLOCK_PRODUCT, "blocks:product", *linear),
+        (products.BLOCK_OUTER_PRODUCT, "blocks:outer_product", *outer),
+    ):
+        found += family(signature, f"products.cuda.{generator}", tile, space, PRODUCT_DTYPES)
+    return found

@@ -1,14 +1,16 @@
 """The indices of a block-sparse weight, as every back end wants them."""
 
-import torch
 from torch import Tensor
 
 from longattn.ops import _compressed
 
 
-def as_int64(indices: Tensor) -> Tensor:
-    """Return indices as the kernels take them. torch also allows int32, as scipy makes them."""
-    return indices if indices.dtype == torch.int64 else indices.long()
+def as_arguments(
+    pointers: Tensor, columns: Tensor, bias: Tensor | None = None
+) -> dict[str, Tensor]:
+    """Name them as the kernels do, in int64. torch also allows int32, as SciPy makes them."""
+    indices = {"pointers": pointers.long(), "columns": columns.long()}
+    return indices if bias is None else indices | {"bias": bias}
 
 
 def check_indices(pointers: Tensor, columns: Tensor, block_columns: int) -> None:

@@ -1,9 +1,11 @@
 """The data that attention hands to a back end, and the functions that a back end offers."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Inputs = tuple[Tensor, Tensor, Tensor]  # Query, key and value.
 
 
 class Adjacency(NamedTuple):
@@ -43,65 +45,55 @@ class Traversal(NamedTuple):
     adjacency: Adjacency | None = None
 
 
-class Segments(NamedTuple):
-    """Packed documents, as contiguous int32 triples of (label, first, end).
-
-    A query sees only keys with its own label. All of those lie in the query's `[first, end)`,
-    and all queries with a key's label lie in the key's, so that kernels can skip whole tiles.
-    A token that matches nothing has `first >= end`.
-    """
-
-    queries: Tensor  # (batch, queries, 3)
-    keys: Tensor  # (batch, keys, 3)
-
-
-class Scoring(NamedTuple):
-    """What turns the visited products into weights."""
-
-    scale: float  # Any finite number, zero and negative ones included.
-    softcap: float = 0.0  # If positive, a scaled score s becomes softcap * tanh(s / softcap).
-    key_mask: Tensor | None = None  # Contiguous bool (batch, keys). Padded keys may hold NaN.
-    segments: Segments | None = None
-    dropout_p: float = 0.0  # Below 1. `longattn._spec` defines the hash.
-    seed: Tensor | None = None  # int64 (1,) on the inputs' device, when dropout_p > 0.
-
-
 class AttentionLauncher(Protocol):
     """The modules `tiled` and `gather` of a back end.
 
-    Tensors are (batch, heads, length, size) with any strides and alignment, not empty, and all
+    Inputs are (batch, heads, length, size) with any strides and alignment, not empty, and all
     float32, all float16 or all bfloat16. Key/value heads divide query heads. Results are new.
+
+    `settings` holds the fields of a `Traversal` and of its `Adjacency`, `suspend=0`, and these.
+    Tensors are contiguous, and left out if absent.
+
+    - `scale` is any finite number. A positive `softcap` turns on `compiler.scoring.soft_cap`.
+    - `key_mask` is bool (batch, keys). Padded keys may hold NaN.
+    - `query_segments` and `key_segments` hold an int32 (label, first, end) for each token. A query
+      sees only keys with its label in its `[first, end)`. A key's range holds all queries that
+      see it. Kernels skip whole tiles by these ranges.
+    - `sinks` is float32 (heads,).
+    - With a `seed`, dropout keeps a weight whose hash reaches `threshold`, and multiplies it by
+      `boost`. `longattn._spec.dropout` defines the hash.
     """
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, traversal: Traversal, scoring: Scoring
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Inputs, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Return the output, laid out by `empty_output`, and the log-sum-exp.
 
         The latter is contiguous float32 (batch, heads, queries), in natural logarithms, and
         taken before dropout. A query that sees no key gives zeros and -inf.
         """
 
-    def backward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        grad_out: Tensor,
-        grad_lse: Tensor | None,
-        traversal: Traversal,
-        scoring: Scoring,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients of query, key and value, each laid out by `empty_output`.
+    def start(self, inputs: Inputs, settings: dict[str, Any]) -> dict[str, Any]:
+        """Sum over some keys, and return the settings with which `forward` goes on over others.
 
-        `out` and `lse` may be merged with other partial results, so they are used as given:
-        with weights `p = exp(score - lse)`, a score's gradient is
-        `p * (dropped(grad_out . value) - grad_out . out + grad_lse)`. Both `lse` and `grad_lse`
-        are contiguous float32. An `lse` of +inf switches its query off. Keys that nobody sees
-        get exact zeros.
+        The softmax is carried over unrounded, so the result is as accurate as one launch. Only
+        `tiled` has this.
         """
+
+    def backward(self, inputs: Inputs, settings: dict[str, Any]) -> list[Tensor]:
+        """Return the inputs' gradients, laid out by `empty_output`, in their dtype or float32.
+
+        `settings` also holds `out`, `lse`, `grad_out` and any `grad_lse`. They may stem from more
+        keys than these, so they are used as given: with weights `p = exp(score - lse)`, a score's
+        gradient is `p * (dropped(grad_out . value) - grad_out . out + grad_lse)`. An `lse` of
+        +inf switches its query off. Keys that nobody sees get exact zeros.
+        """
+
+
+def empty_carry(query: Tensor, size: int) -> dict[str, Any]:
+    """Allocate what `AttentionLauncher.start` returns."""
+    return {
+        name: query.new_empty((*query.shape[:3], count), dtype=torch.float32)
+        for name, count in (("carried_sums", size), ("carried_softmax", 2))
+    }
 
 
 def empty_output(like: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:

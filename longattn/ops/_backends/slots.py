@@ -1,4 +1,4 @@
-"""The data that the slot products hand to a back end.
+"""The layouts of the slot products, and their launch on any back end.
 
 Tensors are (batch, length, heads, size). Every query has the same number of slots, and a slot
 points at one key or is empty. With `key(i, s)` for the key of slot `s` of query `i`:
@@ -7,13 +7,16 @@ points at one key or is empty. With `key(i, s)` for the key of slot `s` of query
     sum:             out[i]    = sum of weights[i, s] * rows[key(i, s)], plus `fill` per empty slot
     transposed sum:  out[j]    = sum of weights[i, s] * rows[i] over the slots that point at j
 
-The weight in an empty slot is never read. A back end gets a contiguous `out` that is not empty,
+The weight in an empty slot is never read. The functions get a contiguous `out` that is not empty,
 and a `fill` of zero for a transposed sum.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from longattn._spec.signatures import Signature, products
+from longattn.ops import _backends
 
 
 class Band(NamedTuple):
@@ -38,3 +41,32 @@ class Table(NamedTuple):
     keys: Tensor  # (queries, slots). An empty slot holds -1.
     by_query: SlotLists
     by_key: SlotLists
+
+
+def scores(queries: Tensor, keys: Tensor, out: Tensor, layout: Band | Table, fill: float) -> None:
+    arguments = {"queries": queries, "keys": keys, "out": out, "fill": fill}
+    if isinstance(layout, Band):
+        _run_band(products.BAND_SCORES, arguments, layout)
+    else:
+        launcher = _backends.launcher(out.device, "slots")
+        launcher.run(products.TABLE_SCORES, arguments | {"table": layout.keys})
+
+
+def weighted_sum(
+    weights: Tensor, rows: Tensor, out: Tensor, layout: Band | Table, fill: float, transposed: bool
+) -> None:
+    arguments = {"weights": weights, "values": rows, "out": out, "fill": fill}
+    arguments["transposed"] = int(transposed)
+    if isinstance(layout, Band):
+        _run_band(products.BAND_SUM, arguments, layout)
+    else:
+        pointers, sources, slots = layout.by_key if transposed else layout.by_query
+        arguments |= {"pointers": pointers, "sources": sources, "term_slots": slots}
+        _backends.launcher(out.device, "slots").run(products.TABLE_SUM, arguments)
+
+
+def _run_band(signature: Signature, arguments: dict[str, Any], band: Band) -> None:
+    out = arguments["out"]
+    launcher = _backends.launcher(out.device, "slots")
+    dilations = launcher.dilation_table(band.dilation, out.device).expand(out.shape[2])
+    launcher.run(signature, arguments | {"dilations": dilations, "left": band.left})

@@ -6,31 +6,22 @@ The kernels check the indices before they start any task. We only explain what t
 import torch
 from torch import Tensor
 
-from longattn import runtime
-from longattn.ops._backends.block_indices import as_int64, check_indices
-from longattn.ops._backends.cpu.arguments import SUFFIX, constant
+from longattn._spec.signatures.products import BLOCK_OUTER_PRODUCT, BLOCK_PRODUCT
+from longattn.ops._backends.block_indices import as_arguments, check_indices
+from longattn.ops._backends.launch import launch
 
 CHECKS_INDICES = True
-_PRODUCT = {dtype: f"block_product_{name}" for dtype, name in SUFFIX.items()}
-_NO_BIAS = {dtype: constant([], dtype) for dtype in SUFFIX}
 
 
 def multiply(
     x: Tensor, blocks: Tensor, pointers: Tensor, columns: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    dtype = x.dtype
     out = x.new_empty(x.shape[0], (pointers.numel() - 1) * blocks.shape[1])
+    arguments = {"x": x.contiguous(), "blocks": blocks.contiguous(), "out": out}
+    arguments |= as_arguments(pointers, columns, bias)
     try:
-        runtime.kernel(_PRODUCT[dtype])(
-            x.contiguous(),
-            blocks.contiguous(),
-            as_int64(pointers),
-            as_int64(columns),
-            _NO_BIAS[dtype] if bias is None else bias,
-            out,
-            torch.get_num_threads(),
-        )
+        launch(BLOCK_PRODUCT, x.dtype, None, arguments | {"threads": torch.get_num_threads()})
     except ValueError:
         check_indices(pointers, columns, x.shape[1] // blocks.shape[2])
         raise
@@ -42,10 +33,9 @@ def outer_product(
 ) -> Tensor:
     """Return the stored blocks of `y.T @ x`."""
     out = x.new_empty(columns.numel(), height, width)
-    indices = as_int64(pointers), as_int64(columns)
-    kernel = runtime.kernel(f"block_outer_product_{SUFFIX[x.dtype]}")
+    arguments = {"y": y.T.contiguous(), "x": x.T.contiguous(), "out": out}
     try:
-        kernel(y.T.contiguous(), x.T.contiguous(), *indices, out)
+        launch(BLOCK_OUTER_PRODUCT, x.dtype, None, arguments | as_arguments(pointers, columns))
     except ValueError:
         check_indices(pointers, columns, x.shape[1] // width)
         raise

@@ -1,58 +1,30 @@
-"""Launches gather attention."""
+"""Launches gather attention. `interface.AttentionLauncher` is the contract."""
 
 import torch
 from torch import Tensor
 
-from longattn import runtime
-from longattn.ops._backends.cpu.arguments import NO_GRAD_LSE, SUFFIX, empty_results, options
-from longattn.ops._backends.interface import Scoring, Traversal, empty_output
+from longattn._spec.signatures import attention as signatures
+from longattn.ops._backends.cpu._tensors import dense_rows, for_backward, for_forward
+from longattn.ops._backends.interface import Inputs
+from longattn.ops._backends.launch import Arguments, launch
 
 
-def forward(
-    query: Tensor, key: Tensor, value: Tensor, traversal: Traversal, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
-    """See `AttentionLauncher`. Without an adjacency, this walks the band."""
-    out, lse = empty_results(query, value)
-    grouped = query.shape[1] != key.shape[1] and len(traversal.dilation) == 1
-    name = "gather_grouped_forward_" if grouped else "gather_forward_"
-    runtime.kernel(name + SUFFIX[query.dtype])(
-        query, _dense_rows(key), _dense_rows(value), out, lse, *options(traversal, scoring)
-    )
-    return out, lse
+def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
+    """Without lists, this walks the band."""
+    query, key, value = inputs
+    grouped = query.shape[1] != key.shape[1] and len(settings["dilation"]) == 1
+    signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.CPU_GATHER_FORWARD
+    arguments = for_forward((query, dense_rows(key), dense_rows(value)), settings)
+    launch(signature, query.dtype, None, arguments)
+    return arguments["out"], arguments["lse"]
 
 
-def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    traversal: Traversal,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """See `AttentionLauncher`."""
-    assert traversal.adjacency is not None
-    grads = [empty_output(x, x.shape[3], torch.float32) for x in (query, key, value)]
+def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
+    arguments, grads = for_backward(inputs, settings)
+    arguments |= {x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")}
     # One pass is the quicker way while whole heads keep two thirds of the threads busy.
-    heads, threads = key.shape[0] * key.shape[1], torch.get_num_threads()
-    one_pass = 3 * heads >= 2 * threads * -(-heads // threads)
-    runtime.kernel("gather_backward_" + SUFFIX[query.dtype])(
-        *map(_dense_rows, (query, key, value)),
-        out,
-        lse,
-        *options(traversal, scoring),
-        _dense_rows(grad_out),
-        NO_GRAD_LSE if grad_lse is None else grad_lse,
-        *grads,
-        *traversal.adjacency[2:],
-        torch.empty_like(lse),
-        int(one_pass),
-    )
-    grad_query, grad_key, grad_value = (grad.to(query.dtype) for grad in grads)
-    return grad_query, grad_key, grad_value
-
-
-def _dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+    heads, threads = inputs[1].shape[:2].numel(), torch.get_num_threads()
+    arguments["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
+    arguments["delta"] = torch.empty_like(settings["lse"])
+    launch(signatures.CPU_GATHER_BACKWARD, inputs[0].dtype, None, arguments)
+    return grads

@@ -1,6 +1,6 @@
-"""Cuts tiled attention's backward pass into jobs that can add to gradients side by side.
+"""Cuts tiled attention's backward pass into portions that can add to gradients side by side.
 
-The jobs of one phase share no query and no key. The cut depends on shapes alone, so sums are
+The portions of one phase share no query and no key. The cut depends on shapes alone, so sums are
 taken in the same order, and give the same bits, at any thread count.
 """
 
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 #: Tasks per phase to aim for. More of them cost a little, because each copies its keys again.
 _TASKS = 32
-_SHORTEST = 256  # Queries of one residue class per job.
+_SHORTEST = 256  # Queries of one residue class per portion.
 _USUAL = 1024
-_MOST_JOBS = 512
+_MOST_PORTIONS = 512
 
 
 class Reach(NamedTuple):
@@ -20,58 +20,58 @@ class Reach(NamedTuple):
     last: int
 
 
-class Job(NamedTuple):
+class Portion(NamedTuple):
     """Some queries against some keys, for every batch item and head."""
 
     begin: int
     end: int
     key_begin: int
     key_end: int
-    clear_begin: int  # Keys whose gradients this job zeroes first.
+    clear_begin: int  # Keys whose gradients this portion zeroes first.
     clear_end: int
     fresh: bool  # Whether it is the first to write its queries' gradients.
 
 
-def phases(heads: int, queries: int, keys: int, reach: Reach, dilation: int) -> list[list[Job]]:
+def phases(heads: int, queries: int, keys: int, reach: Reach, dilation: int) -> list[list[Portion]]:
     """Return the phases for `heads` independent heads: batch items times key heads."""
     wanted = _steps(_TASKS, heads)
     shortest = _SHORTEST * dilation
     size = min(_USUAL * dilation, _steps(queries, 2 * wanted))
-    size = _round_up(max(size, reach.last - reach.first, _steps(queries, _MOST_JOBS)), shortest)
+    size = _round_up(max(size, reach.last - reach.first, _steps(queries, _MOST_PORTIONS)), shortest)
     parts = min(wanted, _steps(max(queries, keys), shortest))
     if size < queries and _steps(queries, 2 * size) >= parts:
         return _alternate(queries, keys, reach, size)
     return _rotate(queries, keys, reach, parts)
 
 
-def _alternate(queries: int, keys: int, reach: Reach, size: int) -> list[list[Job]]:
+def _alternate(queries: int, keys: int, reach: Reach, size: int) -> list[list[Portion]]:
     """Run even stretches of queries, then odd ones. Each is at least as long as the window."""
     even, odd = [], []
     for begin in range(0, queries, size):
         end = min(begin + size, queries)
         if begin // size % 2:
-            odd.append(Job(begin, end, 0, keys, 0, 0, True))
+            odd.append(Portion(begin, end, 0, keys, 0, 0, True))
             continue
         low, high = (min(max(at + reach.first, 0), keys) for at in (begin, begin + 2 * size))
         clear = low if begin else 0, high if begin + 2 * size < queries else keys
-        even.append(Job(begin, end, 0, keys, *clear, True))
+        even.append(Portion(begin, end, 0, keys, *clear, True))
     return [even, odd]
 
 
-def _rotate(queries: int, keys: int, reach: Reach, parts: int) -> list[list[Job]]:
+def _rotate(queries: int, keys: int, reach: Reach, parts: int) -> list[list[Portion]]:
     """Pair each part of the queries with each part of the keys in turn."""
     query_cuts, key_cuts = _cuts(queries, parts), _cuts(keys, parts)
     plan = []
     for turn in range(parts):
-        jobs = []
+        portions = []
         for part, (begin, end) in enumerate(query_cuts):
             low, high = key_cuts[(part + turn) % parts]
             if turn == 0:
-                jobs.append(Job(begin, end, low, high, low, high, True))
+                portions.append(Portion(begin, end, low, high, low, high, True))
             elif begin < end and max(begin + reach.first, low) < min(end + reach.last, high):
-                jobs.append(Job(begin, end, low, high, 0, 0, False))
-        if jobs:
-            plan.append(jobs)
+                portions.append(Portion(begin, end, low, high, 0, 0, False))
+        if portions:
+            plan.append(portions)
     return plan
 
 

@@ -6,23 +6,20 @@ edit that torch cannot see, a kernel writes NaN and reads nothing out of bounds.
 
 from torch import Tensor
 
-from longattn.ops._backends.block_indices import as_int64
-from longattn.ops._backends.cuda._launch import ceil_div, dtype_name, launch, or_empty
+from longattn._spec.signatures.products import BLOCK_OUTER_PRODUCT, BLOCK_PRODUCT
+from longattn.ops._backends.block_indices import as_arguments
+from longattn.ops._backends.launch import launch
 
 CHECKS_INDICES = False
-#: The shortest side that a tuning record may give a tile, which makes the most blocks.
-_SIDE = 16
 
 
 def multiply(
     x: Tensor, blocks: Tensor, pointers: Tensor, columns: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    block_rows, height = pointers.numel() - 1, blocks.shape[1]
-    out = x.new_empty(x.shape[0], block_rows * height)
-    tiles = ceil_div(x.shape[0], _SIDE) * block_rows * ceil_div(height, _SIDE)
-    weight = blocks, as_int64(pointers), as_int64(columns)
-    launch(f"block_product_{dtype_name(x)}", tiles, x, *weight, or_empty(bias, x, x.dtype, 1), out)
+    out = x.new_empty(x.shape[0], (pointers.numel() - 1) * blocks.shape[1])
+    arguments = {"x": x, "blocks": blocks, "out": out, "threads": 0}
+    launch(BLOCK_PRODUCT, x.dtype, x.device, arguments | as_arguments(pointers, columns, bias))
     return out
 
 
@@ -31,7 +28,6 @@ def outer_product(
 ) -> Tensor:
     """Return the stored blocks of `y.T @ x`."""
     out = x.new_empty(columns.numel(), height, width)
-    tiles = columns.numel() * ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
-    indices = as_int64(pointers), as_int64(columns)
-    launch(f"block_outer_product_{dtype_name(x)}", tiles, y, x, *indices, out)
+    arguments = {"y": y.T, "x": x.T, "out": out}
+    launch(BLOCK_OUTER_PRODUCT, x.dtype, x.device, arguments | as_arguments(pointers, columns))
     return out

@@ -8,41 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tvm import tirx
-from tvm.tirx.script import builder as T
-
+from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, CPU_GATHER_FORWARD
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.functions import exp
-from longattn.compiler.cpu.program import (
-    Array,
-    Expr,
-    Function,
-    Variable,
-    Workspace,
-    index,
-    let,
-    loop,
-    steps,
-    tasks,
-    unravel,
-    when,
-)
-from longattn.compiler.cpu.vector import Vectors
-from longattn.compiler.kernels.attention import (
-    END,
-    FIRST,
-    LABEL,
-    LOWEST,
-    PITCH,
-    QUERY_ROWS,
-    Attention,
-    Dropout,
-    Gradients,
-    is_off,
-    normaliser,
-    weight,
-)
-from longattn.compiler.kernels.gather.cpu.neighbours import Neighbours, Walk
+from longattn.compiler import ir, scoring
+from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
+from longattn.compiler.ir import Expr, Variable, let, loop, steps, unravel, when
+from longattn.compiler.isa.vector_cores import PITCH
+from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.kernels.gather.cpu.neighbours import Entries, Neighbours
 
 _RUN = 64  # Tokens per task.
 _AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
@@ -54,16 +28,15 @@ def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -
     Several heads read each key once between them, so they must have the same dilation.
     """
     with Function(name) as function:
-        problem = Attention(function, Vectors(target), dtype)
-        problem.check(function)
-        teams = let(steps(problem.group, heads))
-        with _runs(problem.batch, problem.key_heads * teams, problem.queries) as (batch, team, run):
+        s = CpuScoring(function, CPU_GATHER_FORWARD, dtype, Vectors(target))
+        teams = let(steps(s.group, heads))
+        with _runs(s.a.batch, s.a.key_heads * teams, s.a.queries) as (batch, team, run):
             key_head, team = unravel(team, teams)
             # Spare members of a group's last team repeat its last head.
-            places = (T.min(team * heads + n, problem.group - 1) for n in range(heads))
-            members = [let(key_head * problem.group + place) for place in places]
+            places = (ir.minimum(team * heads + n, s.group - 1) for n in range(heads))
+            members = [let(key_head * s.group + place) for place in places]
             space = Workspace()
-            keys = Neighbours(problem, space, heads=heads, **tile)
+            keys = Neighbours(s, space, heads=heads, **tile)
             with loop(*run) as i:
                 _attend(keys, space, (batch, key_head), members, i)
     return function.result
@@ -73,32 +46,33 @@ def _attend(
     keys: Neighbours, space: Workspace, shared: tuple[Expr, Expr], heads: list[Expr], i: Expr
 ) -> None:
     """Compute one query's results for some heads with the same (batch, key head)."""
-    v, problem, batch = keys.v, keys.problem, shared[0]
+    v, s, batch = keys.v, keys.scoring, shared[0]
     queries, sums = ([space.array((PITCH,)) for _ in heads] for _ in range(2))
-    scores = [keys.array() for _ in heads]
-    tops, totals = ([Variable(v.splat(start), v.dtype) for _ in heads] for start in (LOWEST, 0))
+    scores, softmaxes = [keys.array() for _ in heads], []
     for head, query, row in zip(heads, queries, sums, strict=True):
-        v.read_row(query, problem.query.at(batch, head, i))
-        v.fill_row(row, problem.value_size)
-        _prefetch_own((batch, head, i), problem.query, problem.out)
-    _prefetch_next_head(problem, shared, i)
+        top, total = s.start((batch, head, i))
+        softmaxes.append((Variable(v.splat(top)), Variable(v.splat(total * (1 / v.lanes)))))
+        v.read_row(query, s.a.query.at(batch, head, i))
+        v.fill_row(row, s.a.value_size)
+        with when(s.resumes):
+            v.read_row(row, s.a.carried_sums.at(batch, head, i))
+        _prefetch_own((batch, head, i), s.a.query, s.a.out)
+    _prefetch_next_head(s, shared, i)
+    key_rows, value_rows = s.key_rows(*shared)
     with _keys_of(keys, batch, heads[0], i):
-        keys.score(scores, queries, problem.key.at(*shared))
-        decays = [_update_softmax(keys, *each) for each in zip(scores, tops, totals, strict=True)]
-        with when(problem.dropping), keys.vectors() as t:
-            pair = v.splat(i, "int32"), v.load(keys.positions, t)
+        keys.dots(scores, queries, key_rows)
+        decays = [
+            _update_softmax(keys, x, *each) for x, each in zip(scores, softmaxes, strict=True)
+        ]
+        with when(s.dropping), keys.vectors() as t:
+            pair = ir.cast(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
-                v.store(row, t, v.load(row, t) * _dropout(Dropout(problem, batch, head), *pair))
-        keys.prefetch(problem.value.at(*shared), 0, keys.count)
-        keys.combine(sums, scores, problem.value.at(*shared), decays)
-
-    def finish(head: Expr, row: Array, top: Variable, total: Variable) -> None:
-        factor, lse = normaliser(v, top.get(), v.splat(v.sum(total.get())))
-        v.write_row(problem.out.at(batch, head, i), lambda d: v.load(row, d) * factor)
-        problem.lse[batch, head, i] = v.first_lane(lse)
-
-    for each in zip(heads, sums, tops, totals, strict=True):
-        finish(*each)
+                v.store(row, t, v.load(row, t) * s.kept(s.dropout(batch, head), *pair))
+        keys.prefetch(value_rows, 0, keys.count)
+        keys.combine(sums, scores, value_rows, decays)
+    for head, row, (top, total) in zip(heads, sums, softmaxes, strict=True):
+        state = top.value, let(v.splat(v.sum(total.value)))
+        s.write((batch, head, i), row, [v.first_lane(x) for x in (*state, *s.finish(*state))])
 
 
 def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
@@ -108,28 +82,21 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
     Otherwise a pass over queries fills `delta`, and a pass over keys computes the weights again.
     That is more work, but any number of threads can share it.
     """
-    v = Vectors(target)
     with Function(name) as function:
-        problem = Attention(function, v, dtype)
-        grads = Gradients(function, dtype, "float32")
-        pointers = function.tensor("transposed_pointers", "int32", ("transposed_rows",))
-        indices = function.tensor("transposed_indices", "int32", ("index_count",))
-        delta = function.tensor("delta", "float32", QUERY_ROWS)
-        one_pass = function.scalar("one_pass") != 0
-        problem.check(function)
-        size = let(T.Select(one_pass, problem.queries, index(_RUN)))
-        with _runs(problem.batch, problem.key_heads, problem.queries, size) as (batch, shared, run):
-            token = _Backward(problem, grads, delta, tile)
-            for grad in grads.key, grads.value:
-                with when(one_pass), loop(problem.keys) as j:
+        s = CpuScoring(function, CPU_GATHER_BACKWARD, dtype, Vectors(target))
+        a, v, one_pass = s.a, s.v, s.a.one_pass != 0
+        size = let(ir.select(one_pass, a.queries, _RUN))
+        with _runs(a.batch, a.key_heads, a.queries, size) as (batch, shared, run):
+            token = _Backward(s, tile)
+            for grad in a.grad_key, a.grad_value:
+                with when(one_pass), loop(a.keys) as j:
                     v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
-            heads = shared * problem.group, (shared + 1) * problem.group
-            with loop(*heads) as head, loop(*run) as i:
+            with loop(shared * s.group, (shared + 1) * s.group) as head, loop(*run) as i:
                 token.query(batch, head, i, one_pass)
-        with when(T.Not(one_pass)), _runs(*problem.key.shape[:3]) as (batch, head, run):
-            token = _Backward(problem, grads, delta, tile)
+        with when(ir.negate(one_pass)), _runs(a.batch, a.key_heads, a.keys) as (batch, head, run):
+            token = _Backward(s, tile)
             with loop(*run) as j:
-                token.key(batch, head, j, pointers, indices)
+                token.key(batch, head, j)
     return function.result
 
 
@@ -141,47 +108,42 @@ def _runs(
     runs = let(steps(length, size))
     with tasks(batch * heads * runs) as task:
         b, h, run = unravel(task, heads, runs)
-        yield b, h, (run * size, T.min((run + 1) * size, length))
+        yield b, h, (run * size, ir.minimum((run + 1) * size, length))
 
 
-@contextmanager
-def _keys_of(keys: Neighbours, batch: Expr, head: Expr, i: Expr) -> Iterator[None]:
+def _keys_of(keys: Neighbours, batch: Expr, head: Expr, i: Expr) -> Any:
     """Loop over the chunks of keys that a query sees."""
-    problem = keys.problem
-    first, last, label = Variable(0), Variable(problem.keys), Variable(0, "int32")
-    with when(problem.packed):
-        segment = problem.query_segments.at(batch, i)
-        label.set(segment[LABEL])
-        first.set(segment[FIRST])
-        last.set(segment[END])
-    centre, dilation = let(i + problem.q_offset), problem.dilation(head)
-    begin = Variable(T.max(-T.floordiv(centre - first.get(), dilation), -problem.left))
-    end = Variable(T.min(T.floordiv(last.get() - 1 - centre, dilation), problem.right) + 1)
-    with when(problem.listed):
-        begin.set(problem.pointers[i])
-        end.set(problem.pointers[i + 1])
+    s, begin, end = keys.scoring, Variable(0), Variable(0)
+    centre, dilation = let(i + s.a.q_offset), s.dilation(head)
 
-    def keep(j: Expr) -> Expr:
-        same = problem.key_segments[batch, j, LABEL] == label.get()
-        return problem.is_real(batch, j) & T.if_then_else(problem.packed, index(same), index(1))
+    def listed() -> None:
+        begin.value, end.value = s.a.pointers[i], s.a.pointers[i + 1]
 
-    entries, filters = (let(begin.get()), let(end.get())), tirx.any(problem.masked, problem.packed)
-    with keys.each(Walk(problem, problem.indices, *entries, filters, keep, centre, dilation)):
-        yield
+    def band() -> None:
+        low, high, _ = s.bounds(batch, i, dilation)
+        begin.value, end.value = -((centre - low) // dilation), (high - centre) // dilation + 1
+
+    ir.branch(s.listed, listed, band)
+    span, filters = (let(begin.value), let(end.value)), ir.any_of(s.masked, s.packed)
+    return keys.each(
+        Entries(s.a.indices, *span, filters, lambda j: s.allows(batch, i, j), centre, dilation)
+    )
 
 
-def _update_softmax(keys: Neighbours, scores: Array, top: Variable, total: Variable) -> Expr:
-    """Turn scores into weights, and return what earlier sums must be multiplied by."""
-    v, old = keys.v, let(top.get())
+def _update_softmax(keys: Neighbours, row: Array, top: Variable, total: Variable) -> Expr:
+    """Turn products into weights, and return what earlier sums must be multiplied by."""
+    v, old = keys.v, let(top.value)
     with keys.vectors() as t:
-        top.set(T.max(let(v.load(scores, t)), top.get()))
-    top.set(v.splat(v.reduce(top.get(), T.max)))
-    decay = exp(v, old - top.get())
-    total.set(total.get() * decay)
+        score, _ = keys.score(row, t)
+        v.store(row, t, score)
+        top.value = ir.maximum(score, top.value)
+    top.value = v.reduce(top.value, ir.maximum)
+    decay = scoring.decay(v, old, top.value)
+    total.value *= decay
     with keys.vectors() as t:
-        weights = exp(v, v.load(scores, t) - top.get())
-        v.store(scores, t, weights)
-        total.set(total.get() + weights)
+        weights = scoring.weight(v, v.load(row, t), top.value)
+        v.store(row, t, weights)
+        total.value += weights
     return decay
 
 
@@ -190,108 +152,91 @@ def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
         tensor.prefetch(where[0], where[1], where[2] + _AHEAD, level=1)
 
 
-def _prefetch_next_head(problem: Attention, head: tuple[Expr, Expr], i: Expr) -> None:
+def _prefetch_next_head(s: CpuScoring, head: tuple[Expr, Expr], i: Expr) -> None:
     """Stream the next head's keys out of main memory, before a graph asks for them at random."""
-    with when(tirx.all(problem.listed, head[1] + 1 < problem.key_heads, i < problem.keys)):
-        for tensor in problem.key, problem.value:
-            tensor.prefetch(head[0], head[1] + 1, i)
-
-
-def _dropout(dropout: Dropout, queries: Expr, keys: Expr) -> Expr:
-    return dropout.factor(dropout.rows(queries), dropout.columns(keys))
+    with when(ir.all_of(s.listed, head[1] + 1 < s.a.key_heads, i < s.a.keys)):
+        for rows in s.key_rows(head[0], head[1] + 1):
+            rows.prefetch(i)
 
 
 class _Backward:
     """Computes the gradients of one token at a time."""
 
-    def __init__(
-        self, problem: Attention, grads: Gradients, delta: Array, tile: dict[str, int]
-    ) -> None:
-        self.problem, self.grads, self.delta, self.v = problem, grads, delta, problem.v
-        space = Workspace()
-        self.others = Neighbours(problem, space, **tile)
+    def __init__(self, s: CpuScoring, tile: dict[str, int]) -> None:
+        self.s, self.a, self.v, space = s, s.a, s.v, Workspace()
+        self.others = Neighbours(s, space, **tile)
         self.rows = [space.array((PITCH,)) for _ in range(4)]
         self.weights, self.grad_scores, self.lses, self.deltas = (
             self.others.array() for _ in range(4)
         )
 
     def query(self, batch: Expr, head: Expr, i: Expr, scatter: Expr) -> None:
-        v, problem, keys, where = self.v, self.problem, self.others, (batch, head, i)
+        a, v, keys, where = self.a, self.v, self.others, (batch, head, i)
         query, grad_out, out, grad_query = self.rows
-        shared, lse = (batch, let(T.truncdiv(head, problem.group))), let(problem.lse[where])
-        v.fill_row(grad_query, problem.size)
-        _prefetch_own(where, problem.query, problem.out, self.grads.out, self.grads.query)
-        _prefetch_next_head(problem, shared, i)
-        with when(T.Not(is_off(lse))):
-            v.read_row(query, problem.query.at(*where))
-            v.read_row(grad_out, self.grads.out.at(*where))
-            v.read_row(out, problem.out.at(*where))
-            delta = let(v.dot(out, grad_out, problem.value_size) - self.grads.of_lse(*where))
-            self.delta[where] = delta
+        shared, lse = (batch, let(ir.div(head, self.s.group))), let(a.lse[where])
+        key_rows, value_rows = self.s.key_rows(*shared)
+        v.fill_row(grad_query, a.size)
+        _prefetch_own(where, a.query, a.out, a.grad_out, a.grad_query)
+        _prefetch_next_head(self.s, shared, i)
+        with when(ir.negate(scoring.is_off(lse))):
+            for row, tensor in (query, a.query), (grad_out, a.grad_out), (out, a.out):
+                v.read_row(row, tensor.at(*where))
+            a.delta[where] = delta = scoring.delta(a, where, v.dot(out, grad_out, a.value_size))
+            dropout = self.s.dropout(batch, head)
             with _keys_of(keys, *where):
-                keys.score([self.weights], [query], problem.key.at(*shared))
-                keys.dots([self.grad_scores], [grad_out], problem.value.at(*shared))
+                keys.dots([self.weights], [query], key_rows)
+                keys.dots([self.grad_scores], [grad_out], value_rows)
                 with when(scatter), loop(keys.count) as t:
-                    for grad in self.grads.key, self.grads.value:
+                    for grad in a.grad_key, a.grad_value:
                         grad.prefetch(*shared, keys.positions[t], level=1)
                 with keys.vectors() as t:
-                    pair = v.splat(i, "int32"), v.load(keys.positions, t)
-                    self._differentiate(t, v.splat(lse), v.splat(delta), (batch, head), pair)
-                keys.combine([grad_query], [self.grad_scores], problem.key.at(*shared))
+                    kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
+                    self._differentiate(t, lse, delta, kept)
+                keys.combine([grad_query], [self.grad_scores], key_rows)
                 with when(scatter):
-                    for grad, weights, own in (
-                        (self.grads.key, self.grad_scores, query),
-                        (self.grads.value, self.weights, grad_out),
-                    ):
-                        keys.scatter(grad.at(*shared), weights, own)
-        v.write_row(self.grads.query.at(*where), lambda d: v.load(grad_query, d))
+                    keys.scatter(a.grad_key.at(*shared), self.grad_scores, query)
+                    keys.scatter(a.grad_value.at(*shared), self.weights, grad_out)
+        v.write_row(a.grad_query.at(*where), lambda d: v.load(grad_query, d))
 
-    def key(self, batch: Expr, key_head: Expr, j: Expr, pointers: Array, indices: Array) -> None:
-        v, problem, queries, where = self.v, self.problem, self.others, (batch, key_head, j)
+    def key(self, batch: Expr, key_head: Expr, j: Expr) -> None:
+        s, a, v, queries, where = self.s, self.a, self.v, self.others, (batch, key_head, j)
         key, value, grad_key, grad_value = self.rows
-        v.fill_row(grad_key, problem.size)
-        _prefetch_own(where, problem.key, problem.value, self.grads.key, self.grads.value)
-        v.fill_row(grad_value, problem.value_size)
-        v.read_row(key, problem.key.at(*where))
-        v.read_row(value, problem.value.at(*where))
-        heads = key_head * problem.group, (key_head + 1) * problem.group
-        with when(problem.is_real(batch, j) != 0), loop(*heads) as head:
+        _prefetch_own(where, a.key, a.value, a.grad_key, a.grad_value)
+        v.fill_row(grad_key, a.size)
+        v.fill_row(grad_value, a.value_size)
+        for row, rows in zip((key, value), s.key_rows(batch, key_head), strict=True):
+            v.read_row(row, rows.at(j))
+        linked = ir.all_of(j + 1 < a.transposed_bounds, s.is_real(batch, j))
+        with when(linked), loop(key_head * s.group, (key_head + 1) * s.group) as head:
 
-            def keep(i: Expr) -> Expr:
-                label = problem.key_segments[batch, j, LABEL]
-                same = index(problem.query_segments[batch, i, LABEL] == label)
-                on = 1 - index(is_off(problem.lse[batch, head, i]))
-                return on & T.if_then_else(problem.packed, same, index(1))
+            def keeps(i: Expr) -> Expr:
+                return s.allows(batch, i, j, ir.negate(scoring.is_off(a.lse[batch, head, i])))
 
-            entries = let(index(pointers[j])), let(index(pointers[j + 1]))
-            with queries.each(Walk(problem, indices, *entries, T.bool(True), keep)):
-                rows, grad_outs = problem.query.at(batch, head), self.grads.out.at(batch, head)
-                queries.score([self.weights], [key], rows)
+            begin, end = (let(index(a.transposed_pointers[j + n])) for n in range(2))
+            dropout = s.dropout(batch, head)
+            with queries.each(Entries(a.transposed_indices, begin, end, ir.const(True), keeps)):
+                rows, grad_outs = a.query.at(batch, head), a.grad_out.at(batch, head)
+                queries.dots([self.weights], [key], rows)
                 queries.dots([self.grad_scores], [value], grad_outs)
                 with loop(queries.count) as t:
-                    self.lses[t] = problem.lse[batch, head, queries.positions[t]]
-                    self.deltas[t] = self.delta[batch, head, queries.positions[t]]
+                    self.lses[t] = a.lse[batch, head, queries.positions[t]]
+                    self.deltas[t] = a.delta[batch, head, queries.positions[t]]
                 with queries.vectors() as t:
-                    pair = v.load(queries.positions, t), v.splat(j, "int32")
-                    lse, delta = v.load(self.lses, t), v.load(self.deltas, t)
-                    self._differentiate(t, lse, delta, (batch, head), pair)
+                    kept = s.kept(dropout, v.load(queries.positions, t), ir.cast(j, "int32"))
+                    self._differentiate(t, v.load(self.lses, t), v.load(self.deltas, t), kept)
                 queries.combine([grad_key], [self.grad_scores], rows)
                 queries.combine([grad_value], [self.weights], grad_outs)
-        v.write_row(self.grads.key.at(*where), lambda d: v.load(grad_key, d))
-        v.write_row(self.grads.value.at(*where), lambda d: v.load(grad_value, d))
+        v.write_row(a.grad_key.at(*where), lambda d: v.load(grad_key, d))
+        v.write_row(a.grad_value.at(*where), lambda d: v.load(grad_value, d))
 
-    def _differentiate(
-        self, t: Expr, lse: Expr, delta: Expr, head: tuple[Expr, Expr], pair: tuple[Expr, Expr]
-    ) -> None:
-        """Turn a vector of scores into dropped weights, and their gradients into the products'."""
-        v, problem = self.v, self.problem
-        score = let(v.load(self.weights, t))
-        factor, slope = Variable(v.splat(1), v.dtype), Variable(v.splat(problem.scale), v.dtype)
-        with when(problem.dropping):
-            factor.set(_dropout(Dropout(problem, *head), *pair))
-        with when(problem.capped):
-            slope.set(slope.get() * problem.cap_slope(score))
-        p = weight(v, score, lse)
-        grad = p * (v.load(self.grad_scores, t) * factor.get() - delta)
-        v.store(self.grad_scores, t, grad * slope.get())
-        v.store(self.weights, t, p * factor.get())
+    def _differentiate(self, t: Expr, lse: Expr, delta: Expr, kept: Expr) -> None:
+        """Turn a vector of products into dropped weights, and their gradients into its own."""
+        v, kept, (score, slope) = (
+            self.v,
+            let(kept * self.a.boost),
+            self.others.score(self.weights, t),
+        )
+        weight = scoring.final_weight(v, score, lse)
+        grad = scoring.score_gradient(weight, let(v.load(self.grad_scores, t) * kept), delta)
+        v.store(self.grad_scores, t, grad * self.s.scale(slope))
+        v.store(self.weights, t, weight * kept)

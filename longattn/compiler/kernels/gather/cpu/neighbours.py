@@ -9,54 +9,36 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tvm.tirx.script import builder as T
-
-from longattn.compiler.cpu.program import (
-    Array,
-    Expr,
-    Variable,
-    Workspace,
-    branch,
-    index,
-    let,
-    local,
-    loop,
-    steps,
-    when,
-)
-from longattn.compiler.kernels.attention import Attention, append
+from longattn.compiler import ir
+from longattn.compiler.cpu.program import Array, Workspace, local
+from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, when
+from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
 
 _CHUNK = 128  # Neighbours at a time.
 _AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
 
 
 @dataclass(frozen=True)
-class Walk:
+class Entries:
     """The entries `[begin, end)` of a list, or with no list, the steps along a band."""
 
-    problem: Attention
     indices: Array
     begin: Expr
     end: Expr
-    filters: Expr  # If false, every `keep` is 1.
-    keep: Callable[[Expr], Expr]  # Of a position: 1 or 0.
+    filters: Expr  # If false, `keeps` always holds.
+    keeps: Callable[[Expr], Expr]  # Of a position.
     centre: Expr = 0
     spacing: Expr = 0
-
-    def position(self, entry: Expr) -> Expr:
-        """Return the token at one entry."""
-        in_band = self.centre + entry * self.spacing
-        return T.if_then_else(self.problem.listed, index(self.indices[entry]), in_band)
 
 
 class Neighbours:
     """The positions of some of a token's neighbours."""
 
     def __init__(
-        self, problem: Attention, space: Workspace, rows: int, vectors: int, heads: int = 1
+        self, scoring: CpuScoring, space: Workspace, rows: int, vectors: int, heads: int = 1
     ) -> None:
         """Score `rows` neighbours, and sum `vectors` of a row, at a time, for up to `heads`."""
-        self.problem, self.v, self._space = problem, problem.v, space
+        self.scoring, self.v, self._space = scoring, scoring.v, space
         self._rows, self._vectors = rows, vectors
         self._capacity = _CHUNK + max(rows, self.v.lanes)
         self.positions = self.array("int32")
@@ -67,35 +49,38 @@ class Neighbours:
         return self._space.array((self._capacity,), dtype)
 
     @contextmanager
-    def each(self, walk: Walk) -> Iterator[None]:
-        """Loop over chunks of the neighbours that a walk keeps."""
-        v, self._walk = self.v, walk
-        with loop(steps(T.max(walk.end - walk.begin, 0), _CHUNK)) as step:
-            count, start = Variable(0), let(walk.begin + step * _CHUNK)
-            stop = let(T.min(start + _CHUNK, walk.end))
+    def each(self, entries: Entries) -> Iterator[None]:
+        """Loop over chunks of the neighbours that are kept."""
+        v, self._entries = self.v, entries
+        with loop(steps(ir.maximum(entries.end - entries.begin, 0), _CHUNK)) as step:
+            count, start = Variable(0), let(entries.begin + step * _CHUNK)
+            stop = let(ir.minimum(start + _CHUNK, entries.end))
 
             def filtered() -> None:
                 with loop(start, stop) as entry:
-                    found = let(walk.position(entry))
-                    append(self.positions, count, found, walk.keep(found))
+                    found = Variable(entries.centre + entry * entries.spacing)
+                    with when(self.scoring.listed):
+                        found.value = entries.indices[entry]
+                    append(self.positions, count, found.value, entries.keeps(found.value))
 
             def listed() -> None:
                 v.along(
                     let(stop - start),
-                    lambda t, n: v.store(self.positions, t, v.load(walk.indices, start + t, n)),
+                    lambda t, n: v.store(self.positions, t, v.load(entries.indices, start + t, n)),
                 )
 
             def spaced() -> None:
-                first, gap = (v.splat(x, "int32") for x in (walk.position(start), walk.spacing))
+                gap = v.splat(entries.spacing, "int32")
+                first = v.splat(entries.centre + start * entries.spacing, "int32")
                 with loop(steps(stop - start, v.lanes)) as t:
                     v.store(self.positions, t * v.lanes, first + v.ramp(t * v.lanes) * gap)
 
             def whole() -> None:
-                count.set(stop - start)
-                branch(self.problem.listed, listed, spaced)
+                count.value = stop - start
+                branch(self.scoring.listed, listed, spaced)
 
-            branch(walk.filters, filtered, whole)
-            self.count, self._start = let(count.get()), start
+            branch(entries.filters, filtered, whole)
+            self.count, self._start = let(count.value), start
             with when(self.count > 0):
                 # Groups run past the last neighbour, where they read the first one again.
                 spare = let(self.v.splat(self.positions[0], "int32"))
@@ -109,17 +94,12 @@ class Neighbours:
         with loop(steps(self.count, self.v.lanes)) as step:
             yield let(step * self.v.lanes)
 
-    def score(self, scores: list[Array], own: list[Array], others: Array) -> None:
-        """Compute each head's scaled and capped scores. Spare lanes get -inf."""
-        v, problem = self.v, self.problem
-        self.dots(scores, own, others)
-        for row in scores:
-            with self.vectors() as t:
-                score = Variable(v.load(row, t) * v.splat(problem.scale), v.dtype)
-                with when(problem.capped):
-                    score.set(problem.cap(score.get()))
-                live = v.ramp(t) < v.splat(self.count, "int32")
-                v.store(row, t, T.Select(live, score.get(), v.splat(-math.inf)))
+    def score(self, row: Array, t: Expr) -> tuple[Expr, Expr]:
+        """Return the scores of a vector of products, and their slopes. Spare lanes get -inf."""
+        score, slope = self.scoring.score(self.v.load(row, t))
+        return let(
+            ir.select(self.v.ramp(t) < ir.cast(self.count, "int32"), score, -math.inf)
+        ), slope
 
     def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
         """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
@@ -127,7 +107,7 @@ class Neighbours:
         cells = list(itertools.product(range(len(own)), range(height)))
         with loop(steps(self.count, height)) as group:
             rows = [others.at(self.positions[group * height + r]) for r in range(height)]
-            self.prefetch(others, group * height, T.min((group + 1) * height, self.count))
+            self.prefetch(others, group * height, ir.minimum((group + 1) * height, self.count))
             sums = local((len(own), height), v.dtype)
             for cell in cells:
                 sums[cell] = v.splat(0)
@@ -147,10 +127,10 @@ class Neighbours:
 
     def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
         """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
-        indices, ahead = self._walk.indices, self._start + _AHEAD
+        indices, ahead = self._entries.indices, self._start + _AHEAD
         with (
-            when(self.problem.listed),
-            loop(ahead + first, T.min(ahead + last, indices.shape[0])) as entry,
+            when(self.scoring.listed),
+            loop(ahead + first, ir.minimum(ahead + last, indices.shape[0])) as entry,
         ):
             others.prefetch(indices[entry], level=1)
 
@@ -197,8 +177,7 @@ class Neighbours:
 
     def _strips(self, size: Expr, strip: Callable[[Expr, int, Expr | None], None]) -> None:
         """Cover a row with `strip(first column, vectors, lanes if not all)`."""
-        v, width = self.v, self._vectors * self.v.lanes
-        wide = let(T.truncdiv(size, width))
-        with loop(wide) as step:
-            strip(let(step * width), self._vectors, None)
-        v.along(let(size - wide * width), lambda at, count: strip(let(wide * width + at), 1, count))
+        whole = let(ir.div(size, self.v.lanes))
+        self.v.in_groups(whole, self._vectors, lambda column, vectors: strip(column, vectors, None))
+        with when(whole * self.v.lanes < size):
+            strip(let(whole * self.v.lanes), 1, let(size - whole * self.v.lanes))

@@ -1,20 +1,19 @@
 """How the gather kernels share out their work.
 
 A team of 1 to 32 neighbouring lanes owns one row of one head, and each lane holds ELEMENTS of it.
-The size of a team is an argument, so one kernel serves every head size. Neighbouring teams own the
-heads of one row: they walk the same edges, and so a warp rarely waits for its longest list.
+The size of a team is set at launch, so one kernel serves every head size. Neighbouring teams own
+the heads of one row: they walk the same edges, and so a warp rarely waits for its longest list.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tvm.tirx.script import builder as T
-
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.ir import Arguments
 
-ELEMENTS = 8  # `longattn.ops._backends.cuda.gather` sizes the teams by this.
+ELEMENTS = 8
 _WORDS = 4  # Of 32 bits, in one load or store.
 
 Part = Sequence[Expr]  # One lane's ELEMENTS of a row, in float32.
@@ -30,11 +29,11 @@ class Edge(NamedTuple):
 class Team:
     """Starts the device code, with one team for each (batch, row, head)."""
 
-    def __init__(
-        self, kernel: cu.Definition, shape: Sequence[Expr], shift: Expr, threads: int
-    ) -> None:
-        """`shape` is (batch, heads, rows), and a team has `2 ** shift` lanes."""
-        batch, heads, rows = shape
+    def __init__(self, kernel: cu.Definition, a: Arguments, own: Array, threads: int) -> None:
+        """Take the rows of `own`. A team has `2 ** shift` lanes, enough for the widest row."""
+        batch, heads, rows, _ = own.shape
+        widest = cu.maximum(a.size, a.value_size)
+        shift = cu.let(sum(cu.select(widest > ELEMENTS << n, 1, 0) for n in range(5)), "shift")
         teams, wide_shift = batch * heads * rows, cu.cast(shift, "int64")
         block, thread = kernel.launch(cu.ceil_div(teams << wide_shift, threads), threads)
         self._lanes = cu.let(cu.const(1, "int32") << shift, "lanes")
@@ -51,11 +50,11 @@ class Team:
 
     @contextlib.contextmanager
     def edges(
-        self, pointers: Array, rows: Expr, indices: Array, wanted: Expr, count: int
+        self, pointers: Array, indices: Array, wanted: Expr, count: int
     ) -> Iterator[list[Edge]]:
-        """Loop over this row's edges, `count` at a time. Rows from `rows` on have none."""
+        """Loop over this row's edges, `count` at a time. Rows past the pointers have none."""
         first, degree = cu.Variable(0, name="first"), cu.Variable(0, name="degree")
-        with cu.when(cu.all_of(self.exists, wanted, self.row < rows)):
+        with cu.when(cu.all_of(self.exists, wanted, self.row + 1 < pointers.shape[0])):
             first.value = pointers[self.row]
             degree.value = pointers[self.row + 1] - first.value
         with cu.loop(0, cu.warp_max(degree.value), count, unroll=1) as step:
@@ -67,32 +66,40 @@ class Team:
                 edges.append(Edge(position.value, live))
             yield edges
 
-    def fetch(self, matrix: Array, row: Expr, size: Expr, wanted: Expr) -> Array:
-        """Load this lane's part of a row as it is stored, or zeros. `unpack` makes it usable.
+    def gather(self, tensors: Sequence[Array], edges: list[Edge]) -> list[list[Part]]:
+        """Load this lane's part of each edge's row in each (length, size) tensor, or zeros.
 
-        Keeping the two apart lets the loads for several edges be in flight at once.
+        All loads are in flight before the first is unpacked.
         """
-        columns = self._columns(matrix.dtype)
-        words = cu.registers((len(columns) * _WORDS,), "uint32", fill=0, name="words")
-        for n, column in enumerate(columns):
-            with cu.when(cu.all_of(wanted, column < size)):
-                for at, word in enumerate(_words(matrix, row, column).load_vector(0, _WORDS)):
-                    words[n * _WORDS + at] = word
-        return words
+        words = [[self._fetch(rows, *edge) for rows in tensors] for edge in edges]
+        return [[unpack(part, tensors[0].dtype) for part in parts] for parts in words]
 
-    def load(self, tensor: Array, size: Expr) -> Part:
+    def load(self, tensor: Array) -> Part:
         """Return this lane's part of the team's own row."""
-        matrix = tensor.at(self.batch, self.head)
-        return unpack(self.fetch(matrix, self.row, size, self.exists), tensor.dtype)
+        rows = tensor.at(self.batch, self.head)
+        return self.gather([rows], [Edge(self.row, self.exists)])[0][0]
 
-    def store(self, tensor: Array, size: Expr, sums: Array, factor: Expr) -> None:
+    def store(self, tensor: Array, sums: Array, factor: Expr) -> None:
         """Write `sums * factor` to the team's own row."""
-        matrix = tensor.at(self.batch, self.head)
         words = _pack([sums[n] * factor for n in range(ELEMENTS)], tensor.dtype)
         for n, column in enumerate(self._columns(tensor.dtype)):
-            with cu.when(cu.all_of(self.exists, column < size)):
+            with cu.when(cu.all_of(self.exists, column < tensor.shape[3])):
                 vector = words[n * _WORDS : (n + 1) * _WORDS]
-                _words(matrix, self.row, column).store_vector(0, vector)
+                tensor.words(*self.place, column).store_vector(0, vector)
+
+    def cells(self, dtype: str) -> list[Expr]:
+        """Return the column of each of this lane's ELEMENTS."""
+        starts = self._columns(dtype)
+        return [start + n for start in starts for n in range(ELEMENTS // len(starts))]
+
+    def _fetch(self, rows: Array, row: Expr, wanted: Expr) -> Array:
+        columns = self._columns(rows.dtype)
+        words = cu.registers((len(columns) * _WORDS,), "uint32", fill=0, name="words")
+        for n, column in enumerate(columns):
+            with cu.when(cu.all_of(wanted, column < rows.shape[1])):
+                for at, word in enumerate(rows.words(row, column).load_vector(0, _WORDS)):
+                    words[n * _WORDS + at] = word
+        return words
 
     def dot(self, left: Part, right: Part) -> Expr:
         """Return the product of two rows. Every lane of the team gets the same bits."""
@@ -121,10 +128,7 @@ def accumulate(sums: Array, factor: Expr, part: Part) -> None:
 
 
 def unpack(words: Array, dtype: str) -> Part:
-    if dtype == "float32":
-        return [cu.let(cu.call("float32", "__uint_as_float", words[n])) for n in range(ELEMENTS)]
-    halves = [words[n // 2] >> cu.const(n % 2 * 16, "uint32") for n in range(ELEMENTS)]
-    return [cu.let(cu.widen(cu.cast(half, "uint16"), dtype)) for half in halves]
+    return cu.unpack([words[n] for n in range(words.shape[0])], dtype)
 
 
 def _pack(part: Part, dtype: str) -> list[Expr]:
@@ -132,10 +136,3 @@ def _pack(part: Part, dtype: str) -> list[Expr]:
         return [cu.call("uint32", "__float_as_uint", element) for element in part]
     halves = [cu.cast(cu.narrow(element, dtype), "uint32") for element in part]
     return [halves[n] | halves[n + 1] << cu.const(16, "uint32") for n in range(0, ELEMENTS, 2)]
-
-
-def _words(matrix: Array, row: Expr, column: Expr) -> Array:
-    """View the 16 aligned bytes at an element as words."""
-    pointer = cu.let(matrix.address(row, column), "pointer")
-    view = T.decl_buffer((_WORDS,), "uint32", data=pointer, scope="global", layout=None)
-    return Array(view, "uint32", (1,))

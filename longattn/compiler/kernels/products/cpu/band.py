@@ -1,7 +1,7 @@
 """Slot products over a band, on register tiles. `longattn.ops._backends.slots` defines them.
 
 Positions that are equal modulo a head's dilation form a sequence of their own, in which the band
-has no gaps. The kernels work on such sequences, a block of output rows at a time.
+has no gaps. The kernels work on such sequences, a run of output rows at a time.
 """
 
 from collections.abc import Iterator
@@ -9,37 +9,35 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tvm.tirx.script import builder as T
-
 from longattn._spec.limits import MAX_PRODUCT_SIZE
+from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import (
-    Array,
+from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
+from longattn.compiler.ir import (
     Expr,
-    Function,
-    Workspace,
-    index,
+    clamp,
+    div,
     let,
     loop,
+    maximum,
+    minimum,
+    select,
     steps,
-    tasks,
     unravel,
     when,
 )
-from longattn.compiler.cpu.vector import Vectors
+from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.products.cpu.panels import (
     Transposer,
-    clamp,
-    matrix,
     pieces,
     scratch_rows,
-    vector_groups,
     vectors_for,
 )
+from longattn.compiler.kernels.products.padding import padding
 
 
 @dataclass(frozen=True)
-class _Block:
+class _Run:
     """Output rows `first` up to `stop` of one sequence."""
 
     batch: Expr
@@ -51,33 +49,33 @@ class _Block:
 
     def sequence(self, tensor: Array) -> Array:
         """Return this sequence's rows of a (batch, length, heads, size) tensor."""
-        length = let(steps(T.max(tensor.shape[1] - self.residue, 0), self.dilation))
+        length = let(steps(maximum(tensor.shape[1] - self.residue, 0), self.dilation))
         strides = tensor.strides[1] * self.dilation, tensor.strides[3]
         start = tensor.position((self.batch, self.residue, self.head))
-        return matrix(tensor, (length, tensor.shape[3]), strides, start)
+        return tensor.view(start, (length, tensor.shape[3]), strides)
 
 
 @contextmanager
-def _blocks(out: Array, dilations: Array, size: int) -> Iterator[tuple[_Block, Workspace]]:
-    """Share out the blocks. Each head gets equally many tasks, whatever its dilation."""
+def _runs(out: Array, dilations: Array, size: int) -> Iterator[tuple[_Run, Workspace]]:
+    """Share out the runs. Each head gets equally many tasks, whatever its dilation."""
     batches, length, heads, _ = out.shape
     shares = let(steps(length, size))
     with tasks(batches * shares * heads) as task:
         workspace = Workspace()
         batch, share, head = unravel(task, shares, heads)
         dilation = let(index(dilations[head]))
-        blocks_each = let(steps(steps(length, dilation), size))
-        count = let(T.min(dilation, length) * blocks_each)
-        with loop(T.truncdiv(share * count, shares), T.truncdiv((share + 1) * count, shares)) as n:
-            residue, block = unravel(n, blocks_each)
-            first = let(block * size)
-            stop = let(T.min(first + size, steps(length - residue, dilation)))
+        runs_each = let(steps(steps(length, dilation), size))
+        count = let(minimum(dilation, length) * runs_each)
+        with loop(div(share * count, shares), div((share + 1) * count, shares)) as n:
+            residue, run = unravel(n, runs_each)
+            first = let(run * size)
+            stop = let(minimum(first + size, steps(length - residue, dilation)))
             with when(first < stop):
-                yield _Block(batch, head, residue, dilation, first, stop), workspace
+                yield _Run(batch, head, residue, dilation, first, stop), workspace
 
 
 @dataclass(frozen=True)
-class _Reach:
+class _Span:
     """Output row `i` meets the source rows from `i - back` up to `i - back + slots`."""
 
     back: Expr
@@ -87,10 +85,10 @@ class _Reach:
         """Return the range, within `low` to `high`, that rows `first` to `last` meet."""
         return clamp(first - self.back, low, high), clamp(last - self.back + self.slots, low, high)
 
-    def outputs(self, begin: Expr, end: Expr, block: _Block) -> tuple[Expr, Expr]:
-        """Return the range of a block's rows that meet a source from `begin` up to `end`."""
+    def outputs(self, begin: Expr, end: Expr, run: _Run) -> tuple[Expr, Expr]:
+        """Return the range of a run's rows that meet a source from `begin` up to `end`."""
         low, high = begin + self.back - self.slots + 1, end + self.back
-        return clamp(low, block.first, block.stop), clamp(high, block.first, block.stop)
+        return clamp(low, run.first, run.stop), clamp(high, run.first, run.stop)
 
 
 def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, block: int) -> Any:
@@ -98,17 +96,12 @@ def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, bl
     v = vectors_for(target, dtype)
     width = columns * v.lanes
     with Function(name) as function:
-        queries = function.tensor("queries", dtype, ("batch", "length", "heads", "size"))
-        keys = function.tensor("keys", dtype, ("batch", "key_length", "heads", "size"))
-        out = function.tensor("out", dtype, ("batch", "length", "heads", "slots"))
-        dilations = function.tensor("dilations", "int32", ("heads",))
-        reach = _Reach(function.scalar("left"), out.shape[3])
-        fill = function.scalar("fill", "float64")
-        size = queries.shape[3]
+        a = function.declare(signatures.BAND_SCORES, dtype)
+        span, size = _Span(a.left, a.slots), a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
 
-        with _blocks(out, dilations, block) as (here, workspace):
-            q, k, result = map(here.sequence, (queries, keys, out))
+        with _runs(a.out, a.dilations, block) as (here, workspace):
+            q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
             packed = scratch_rows(v, workspace, block, size, MAX_PRODUCT_SIZE)
             panel = workspace.array((MAX_PRODUCT_SIZE, width), v.scalar)
             tile = workspace.array((rows + 1, width), v.scalar)  # A tail reads a whole vector.
@@ -116,14 +109,16 @@ def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, bl
 
             with loop(here.first, here.stop) as i:
                 v.read_row(packed.at(i - here.first), q.at(i))
-                _fill_empty_slots(v, result.at(i), reach.back - i, k.shape[0], fill)
-            with pieces(*reach.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as run:
-                transpose(panel, k, *run)
-                with pieces(*reach.outputs(*run, here), rows) as (first, stop):
-                    some = [packed.at(T.min(first + r, stop - 1) - here.first) for r in range(rows)]
+                _fill_empty_slots(v, result.at(i), span.back - i, k.shape[0], a.fill)
+            with pieces(*span.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
+                transpose(panel, k, *part)
+                with pieces(*span.outputs(*part, here), rows) as (first, stop):
+                    some = [
+                        packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)
+                    ]
                     _score_tile(v, tile, some, panel)
                     with loop(first, stop) as i:
-                        _store_slots(v, result.at(i), tile.at(i - first), i, run, reach)
+                        _store_slots(v, result.at(i), tile.at(i - first), i, part, span)
     return function.result
 
 
@@ -131,7 +126,7 @@ def _fill_empty_slots(v: Vectors, row: Array, key_zero: Expr, keys: Expr, fill: 
     """Fill the slots before `key_zero`, the slot of the first key, and those after the last."""
     slots = row.shape[0]
     for begin, end in (0, clamp(key_zero, 0, slots)), (clamp(key_zero + keys, 0, slots), slots):
-        v.write_row(matrix(row, (end - begin,), (1,), begin), lambda _: v.splat(fill))
+        v.write_row(row.dense_rows().view(begin, (end - begin,), (1,)), lambda _: v.splat(fill))
 
 
 def _score_tile(v: Vectors, tile: Array, queries: list[Array], panel: Array) -> None:
@@ -145,12 +140,12 @@ def _score_tile(v: Vectors, tile: Array, queries: list[Array], panel: Array) -> 
 
 
 def _store_slots(
-    v: Vectors, slots: Array, by_key: Array, i: Expr, run: tuple[Expr, Expr], reach: _Reach
+    v: Vectors, slots: Array, by_key: Array, i: Expr, part: tuple[Expr, Expr], span: _Span
 ) -> None:
-    """Copy query `i`'s scores for a run of keys to the slots that point at them."""
-    begin, end = reach.sources(i, i, *run)
-    source = by_key.shifted(begin - run[0])
-    row = matrix(slots, (end - begin,), (1,), begin - i + reach.back)
+    """Copy query `i`'s scores for a part of the keys to the slots that point at them."""
+    begin, end = span.sources(i, i, *part)
+    source = by_key.moved(begin - part[0])
+    row = slots.dense_rows().view(begin - i + span.back, (end - begin,), (1,))
     v.write_row(row, lambda at: v.load(source, at))
 
 
@@ -163,52 +158,42 @@ def weighted_sum(
     """
     v = vectors_for(target, dtype)
     with Function(name) as function:
-        weights = function.tensor("weights", dtype, ("batch", "queries", "heads", "slots"))
-        values = function.tensor("values", dtype, ("batch", "sources", "heads", "size"))
-        out = function.tensor("out", dtype, ("batch", "length", "heads", "size"))
-        dilations = function.tensor("dilations", "int32", ("heads",))
-        left, transposed = function.scalar("left"), function.scalar("transposed") != 0
-        fill = function.scalar("fill", "float64")
-        slots, size = weights.shape[3], out.shape[3]
+        a = function.declare(signatures.BAND_SUM, dtype)
+        left, transposed, slots, size = a.left, a.transposed != 0, a.slots, a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
-        reach = _Reach(let(T.Select(transposed, slots - 1 - left, left)), slots)
-        ahead = let(T.Select(transposed, index(32), index(rows)))
+        span = _Span(let(select(transposed, slots - 1 - left, left)), slots)
+        ahead = let(select(transposed, index(32), index(rows)))
 
-        with _blocks(out, dilations, block) as (here, workspace):
-            source, result = here.sequence(values), here.sequence(out)
-            weight = _by_output_and_source(here.sequence(weights), left, transposed)
+        with _runs(a.out, a.dilations, block) as (here, workspace):
+            source, result = here.sequence(a.values), here.sequence(a.out)
+            weight = _by_output_and_source(here.sequence(a.weights), left, transposed)
             sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
             panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
-            sums = sums.shifted(-here.first)
+            sums = sums.moved(-here.first)
 
             with loop(here.first, here.stop + rows) as i:
                 v.fill_row(sums.at(i), size)
-            span = reach.sources(here.first, here.stop - 1, 0, source.shape[0])
-            with pieces(*span, chunk) as run:
-                packed = panel.shifted(-run[0])
-                with loop(*run) as j:
+            sources = span.sources(here.first, here.stop - 1, 0, source.shape[0])
+            with pieces(*sources, chunk) as part:
+                packed = panel.moved(-part[0])
+                with loop(*part) as j:
                     v.read_row(packed.at(j), source.at(j))
                 terms = _Terms(v, sums, weight, packed, columns, ahead)
-                with pieces(*reach.outputs(*run, here), rows) as (first, stop):
-                    _sum_tile(terms, rows, first, stop, run, reach)
+                with pieces(*span.outputs(*part, here), rows) as (first, stop):
+                    _sum_tile(terms, rows, first, stop, part, span)
             with loop(here.first, here.stop) as i:
-                begin, end = reach.sources(i, i, 0, source.shape[0])
-                extra = v.splat(padding(fill, slots - (end - begin)))
+                begin, end = span.sources(i, i, 0, source.shape[0])
+                extra = let(v.splat(padding(a.fill, slots - (end - begin), dtype)))
                 v.write_row(result.at(i), lambda at: v.load(sums, (i, at)) + extra)
     return function.result
-
-
-def padding(fill: Expr, empty_slots: Expr) -> Expr:
-    """Return what empty slots add to a sum. With none it is zero, even for an infinite `fill`."""
-    return let(T.Select(empty_slots > 0, fill * T.cast(empty_slots, "float64"), T.float64(0)))
 
 
 def _by_output_and_source(weights: Array, left: Expr, transposed: Expr) -> Array:
     """View `weights[query, key - query + left]` with the output row as the first index."""
     per_key = weights.strides[1]
     per_query = weights.strides[0] - per_key
-    strides = T.Select(transposed, per_key, per_query), T.Select(transposed, per_query, per_key)
-    return matrix(weights, (), strides, left * per_key)
+    strides = select(transposed, per_key, per_query), select(transposed, per_query, per_key)
+    return weights.view(left * per_key, (), strides)
 
 
 @dataclass(frozen=True)
@@ -228,16 +213,16 @@ class _Terms:
         Rows from `stop` on keep their sums.
         """
         v = self.v
-        weights = [self.weights.shifted(T.min(first + r, stop - 1), begin) for r in range(rows)]
+        weights = [self.weights.moved(minimum(first + r, stop - 1), begin) for r in range(rows)]
 
         def weight(r: int, j: Expr) -> Expr:
             if r == 1:  # Rows of weights are short and far apart, which defeats the hardware.
                 where = self.ahead + (j & 7), j
-                matrix(weights[0], (1, 1, 1), (*self.weights.strides, 1)).prefetch(*where)
+                weights[0].view(0, (1, 1, 1), (*self.weights.strides, 1)).prefetch(*where)
             return v.get(weights[r], (0, j))
 
         def add_vectors(at: Expr, count: int) -> None:
-            sums, sources = self.sums.shifted(first, at), self.sources.shifted(begin, at)
+            sums, sources = self.sums.moved(first, at), self.sources.moved(begin, at)
             totals = v.product(
                 [[v.load(sums, (r, c * v.lanes)) for c in range(count)] for r in range(rows)],
                 end - begin,
@@ -246,24 +231,24 @@ class _Terms:
             )
             for r, row in enumerate(totals):
                 with when(first + r < stop):
-                    v.store_tile(sums.shifted(r), [row])
+                    v.store_tile(sums.moved(r), [row])
 
         with when(begin < end):
-            vector_groups(v, steps(self.sums.shape[1], v.lanes), self.columns, add_vectors)
+            v.in_groups(steps(self.sums.shape[1], v.lanes), self.columns, add_vectors)
 
 
 def _sum_tile(
-    terms: _Terms, rows: int, first: Expr, stop: Expr, run: tuple[Expr, Expr], reach: _Reach
+    terms: _Terms, rows: int, first: Expr, stop: Expr, part: tuple[Expr, Expr], span: _Span
 ) -> None:
     """Add the sources that all rows of a tile meet together, then each row's own.
 
     Filling the band's corners with zero weights would be simpler, but zero times an infinite
-    value is NaN, which would then reach rows that do not meet that value.
+    value is NaN, which would then span rows that do not meet that value.
     """
-    begin, end = reach.sources(stop - 1, first, *run)
-    end = let(T.max(begin, end))
+    begin, end = span.sources(stop - 1, first, *part)
+    end = let(maximum(begin, end))
     terms.add(first, stop, rows, begin, end)
-    with when(end - begin < run[1] - run[0]), loop(first, stop) as i:
-        low, high = reach.sources(i, i, *run)
-        terms.add(i, stop, 1, low, let(T.min(high, begin)))
-        terms.add(i, stop, 1, let(T.max(low, end)), high)
+    with when(end - begin < part[1] - part[0]), loop(first, stop) as i:
+        low, high = span.sources(i, i, *part)
+        terms.add(i, stop, 1, low, let(minimum(high, begin)))
+        terms.add(i, stop, 1, let(maximum(low, end)), high)

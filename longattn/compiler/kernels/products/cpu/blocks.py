@@ -8,28 +8,27 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm import tirx
-from tvm.tirx.script import builder as T
-
+from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import (
-    Array,
+from longattn.compiler.cpu.program import Array, Function, Workspace, index, local, tasks
+from longattn.compiler.ir import (
     Expr,
-    Function,
     Variable,
-    Workspace,
+    all_of,
     branch,
-    index,
+    div,
+    given,
     let,
-    local,
     loop,
+    maximum,
+    minimum,
+    select,
     steps,
-    tasks,
     unravel,
     when,
 )
-from longattn.compiler.cpu.vector import Vectors
-from longattn.compiler.kernels.products.cpu.panels import Transposer, matrix, pieces, vectors_for
+from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.products.cpu.panels import Transposer, pieces, vectors_for
 
 #: The scratch memory for a task's transposed input.
 _PANEL_BYTES = 3 << 20
@@ -46,12 +45,6 @@ class _Indices:
     pointers: Array
     columns: Array
 
-    @classmethod
-    def declare(cls, function: Function) -> "_Indices":
-        """Declare the indices. `require` must follow before anything reads through them."""
-        pointers = function.tensor("pointers", "int64", ("bounds",))
-        return cls(pointers, function.tensor("columns", "int64", ("count",)))
-
     @property
     def block_rows(self) -> Expr:
         return self.pointers.shape[0] - 1
@@ -62,20 +55,20 @@ class _Indices:
         This is so cheap that it runs on every call, and no edit of the indices can escape it.
         """
         pointers, count = self.pointers, self.columns.shape[0]
-        last = let(T.truncdiv(inputs, width) - 1)
+        last = let(div(inputs, width) - 1)
         # The sign bit of each term flags a fault.
         faults = Variable(
-            T.Select(
-                tirx.all(pointers[0] == 0, pointers[self.block_rows] == count), index(0), index(-1)
+            select(
+                all_of(pointers[0] == 0, pointers[self.block_rows] == count), index(0), index(-1)
             )
         )
         with loop(self.block_rows) as row:
             end = let(pointers[row + 1])
-            faults.set(faults.get() | end | (end - pointers[row]))
+            faults.value |= end | (end - pointers[row])
         with loop(count) as block:
             column = let(self.columns[block])
-            faults.set(faults.get() | column | (last - column))
-        function.require(faults.get() >= 0, "the weight's indices are out of range")
+            faults.value |= column | (last - column)
+        function.require(faults.value >= 0, "the weight's indices are out of range")
 
     def blocks_of(self, row: Expr) -> Any:
         return loop(self.pointers[row], self.pointers[row + 1])
@@ -111,12 +104,12 @@ class _Dots:
         totals = local((len(sums),), v.scalar)
         for n in range(0, len(sums), v.lanes):
             v.store(totals, n, v.sums(sums[n : n + v.lanes]))
-        return matrix(totals, self._shape, (columns, 1))
+        return totals.view(0, self._shape, (columns, 1))
 
 
 def _rows(array: Array, first: Expr, stop: Expr, count: int) -> list[Array]:
     """Return `count` rows from `first`. Those from `stop` on repeat the last."""
-    return [array.at(T.min(first + n, stop - 1)) for n in range(count)]
+    return [array.at(minimum(first + n, stop - 1)) for n in range(count)]
 
 
 @dataclass(frozen=True)
@@ -130,9 +123,9 @@ class _Product:
 
     def bias_of(self, output: Expr) -> Expr:
         value = Variable(0, self.v.scalar)
-        with when(self.bias.shape[0] > 0):
-            value.set(self.v.get(self.bias, output))
-        return let(value.get())
+        with when(given(self.bias)):
+            value.value = self.v.get(self.bias, output)
+        return let(value.value)
 
     def by_dots(self, rows: int, columns: int) -> None:
         """For few input rows: vectors run along a block's rows, and nothing is copied."""
@@ -142,8 +135,8 @@ class _Product:
             with count(steps(length, _DOT_ROWS) * block_rows) as task:
                 group, block_row = unravel(task, block_rows)
                 first = let(group * _DOT_ROWS)
-                stop = let(T.min(first + _DOT_ROWS, length))
-                tiles = let(T.truncdiv(stop - first, rows))
+                stop = let(minimum(first + _DOT_ROWS, length))
+                tiles = let(div(stop - first, rows))
                 with loop(tiles) as tile:
                     self._dot_rows(let(first + tile * rows), block_row, rows, columns)
                 with loop(first + tiles * rows, stop) as i:
@@ -164,7 +157,7 @@ class _Product:
             dots = _Dots(self.v, rows, columns)
             with self.indices.blocks_of(block_row) as block:
                 start = let(self.indices.columns[block] * width)
-                inputs = [self.x.at(i + r).shifted(start) for r in range(rows)]
+                inputs = [self.x.at(i + r).moved(start) for r in range(rows)]
                 dots.add(inputs, _rows(self.blocks.at(block), first, stop, columns), width)
             totals = dots.totals()
             with loop(stop - first) as c:
@@ -178,17 +171,17 @@ class _Product:
         v, lanes = self.v, vectors * self.v.lanes
         length, block_rows = self.x.shape[0], self.indices.block_rows
         groups = let(steps(length, lanes))
-        wanted = T.Select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
-        shares = let(T.min(wanted, block_rows))
+        wanted = select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
+        shares = let(minimum(wanted, block_rows))
         with tasks(groups * shares) as task:
             workspace = Workspace()
             panel = workspace.array((self.panel_capacity(vectors), lanes), v.scalar)
             group, share = unravel(task, shares)
             first = let(group * lanes)
-            stop = let(T.min(first + lanes, length))
+            stop = let(minimum(first + lanes, length))
             Transposer(v, workspace)(panel, self.x, first, stop)
 
-            begin, end = (let(T.truncdiv(n * block_rows, shares)) for n in (share, share + 1))
+            begin, end = (let(div(n * block_rows, shares)) for n in (share, share + 1))
             height = self.blocks.shape[1]
             results = workspace.array((v.lanes + rows, lanes), v.scalar)
             with pieces(begin * height, end * height, v.lanes) as outputs:
@@ -206,10 +199,10 @@ class _Product:
     ) -> None:
         """Compute the output features from `begin` up to `end`, one to a row of `results`."""
         height = self.blocks.shape[1]
-        with loop(T.truncdiv(begin, height), steps(end, height)) as block_row:
+        with loop(div(begin, height), steps(end, height)) as block_row:
             top = let(block_row * height)
-            with pieces(T.max(begin - top, 0), T.min(end - top, height), rows) as (first, stop):
-                here = results.shifted(top + first - begin)
+            with pieces(maximum(begin - top, 0), minimum(end - top, height), rows) as (first, stop):
+                here = results.moved(top + first - begin)
                 branch(
                     stop - first > 1,
                     lambda: self._panel_tile(here, panel, block_row, first, stop, rows),
@@ -223,13 +216,13 @@ class _Product:
         cells = [(r, c) for r in range(rows) for c in range(panel.shape[1] // v.lanes)]
         sums = local((rows, len(cells) // rows), v.dtype)
         biases = [
-            self.bias_of(block_row * height + T.min(first + r, stop - 1)) for r in range(rows)
+            self.bias_of(block_row * height + minimum(first + r, stop - 1)) for r in range(rows)
         ]
         for r, c in cells:
             sums[r, c] = v.splat(biases[r])
         with self.indices.blocks_of(block_row) as block:
             weights = _rows(self.blocks.at(block), first, stop, rows)
-            inputs = panel.shifted(self.indices.columns[block] * width)
+            inputs = panel.moved(self.indices.columns[block] * width)
             totals = v.product(
                 [[sums[r, c] for c in range(sums.shape[1])] for r in range(rows)],
                 width,
@@ -247,14 +240,10 @@ class _Product:
         v = self.v
         with pieces(first, stop, v.lanes) as (low, high):
             square = local((v.lanes, v.lanes), v.scalar)
-            v.transpose_matrix(square, results.shifted(0, low - first), v.lanes, v.lanes)
+            v.transpose_matrix(square, results.moved(0, low - first), v.lanes, v.lanes)
             with loop(low, high) as i:
-                row = matrix(self.out, (end - begin,), (1,), i * self.out.strides[0] + begin)
+                row = self.out.at(i).view(begin, (end - begin,), (1,))
                 v.write_row(row, lambda at: v.load(square, (i - low, at)))
-
-
-def _unit_stride(array: Array) -> Array:
-    return Array(array.flat, array.dtype, array.shape, (*array.strides[:-1], 1))
 
 
 def product(
@@ -269,19 +258,20 @@ def product(
     """Compute `x @ weight.T + bias`. The sizes alone choose the method, never the threads."""
     v = vectors_for(target, dtype)
     with Function(name) as function:
-        x = _unit_stride(function.tensor("x", dtype, ("length", "inputs")))
-        blocks = _unit_stride(function.tensor("blocks", dtype, ("count", "height", "width")))
-        indices = _Indices.declare(function)
-        bias = function.tensor("bias", dtype, ("biases",))
-        out = _unit_stride(function.tensor("out", dtype, ("length", "outputs")))
-        threads = function.scalar("threads")
-        (length, inputs), width = x.shape, blocks.shape[2]
+        a = function.declare(signatures.BLOCK_PRODUCT, dtype)
+        indices, length, inputs, width = (
+            _Indices(a.pointers, a.columns),
+            a.length,
+            a.inputs,
+            a.width,
+        )
         indices.require(function, inputs, width)
 
-        work = _Product(v, x, blocks, indices, bias, out)
+        x, blocks, out = (each.dense_rows() for each in (a.x, a.blocks, a.out))
+        work = _Product(v, x, blocks, indices, a.bias, out)
         # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
         panel_lanes = panel_vectors * v.lanes
-        fuller = length * v.lanes > T.min(width, v.lanes) * panel_lanes * 3 // 4
+        fuller = length * v.lanes > minimum(width, v.lanes) * panel_lanes * 3 // 4
 
         def by_dots() -> None:
             # Narrow blocks are common, and much quicker with no loop and no mask.
@@ -293,8 +283,8 @@ def product(
             )
 
         branch(
-            tirx.all(fuller, inputs <= work.panel_capacity(panel_vectors)),
-            lambda: work.by_panels(panel_rows, panel_vectors, threads),
+            all_of(fuller, inputs <= work.panel_capacity(panel_vectors)),
+            lambda: work.by_panels(panel_rows, panel_vectors, a.threads),
             by_dots,
         )
     return function.result
@@ -304,15 +294,13 @@ def outer_product(name: str, target: CpuTarget, dtype: str, rows: int, columns: 
     """Compute the stored blocks of `y @ x.T`, for `y` (out, length) and `x` (in, length)."""
     v = vectors_for(target, dtype)
     with Function(name) as function:
-        y = _unit_stride(function.tensor("y", dtype, ("outputs", "length")))
-        x = _unit_stride(function.tensor("x", dtype, ("inputs", "length")))
-        indices = _Indices.declare(function)
-        out = _unit_stride(function.tensor("out", dtype, ("count", "height", "width")))
-        _, height, width = out.shape
-        indices.require(function, x.shape[0], width)
+        a = function.declare(signatures.BLOCK_OUTER_PRODUCT, dtype)
+        indices, height, width = _Indices(a.pointers, a.columns), a.height, a.width
+        indices.require(function, a.inputs, width)
+        y, x, out = (each.dense_rows() for each in (a.y, a.x, a.out))
 
         with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
-            left, right = y.shifted(block_row * height), x.shifted(indices.columns[block] * width)
+            left, right = y.moved(block_row * height), x.moved(indices.columns[block] * width)
             with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
                 dots = _Dots(v, rows, columns)
                 dots.add(_rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])

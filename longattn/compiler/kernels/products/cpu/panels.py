@@ -1,13 +1,12 @@
 """Parts that the slot products and the block-sparse products share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tvm.tirx.script import builder as T
-
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, Expr, Workspace, index, let, loop, steps
-from longattn.compiler.cpu.vector import Vectors
+from longattn.compiler.cpu.program import Array, Workspace, index
+from longattn.compiler.ir import Expr, let, loop, maximum, minimum, steps
+from longattn.compiler.isa.vectors import Vectors
 
 _STAGED_COLUMNS = 256
 
@@ -17,38 +16,18 @@ def vectors_for(target: CpuTarget, dtype: str) -> Vectors:
     return Vectors(target, "float64" if dtype == "float64" else "float32")
 
 
-def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
-    """Return the nearest integer from `low` to `high`, where `low <= high`."""
-    return let(T.min(T.max(value, index(low)), index(high)))
-
-
 @contextmanager
 def pieces(start: Expr, stop: Expr, size: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Loop over a range in pieces of at most `size`, giving each one's start and stop."""
-    with loop(let(steps(T.max(index(stop) - start, 0), size))) as step:
+    with loop(let(steps(maximum(index(stop) - start, 0), size))) as step:
         first = let(start + step * size)
-        yield first, let(T.min(first + size, index(stop)))
-
-
-def matrix(array: Array, shape: Sequence[Expr], strides: Sequence[Expr], start: Expr = 0) -> Array:
-    """View an array's memory with other sizes and strides, from `start` elements in."""
-    offset = let(index(array.offset) + start)
-    return Array(array.flat, array.dtype, shape, [let(stride) for stride in strides], offset)
+        yield first, let(minimum(first + size, index(stop)))
 
 
 def scratch_rows(v: Vectors, workspace: Workspace, rows: int, size: Expr, limit: int) -> Array:
     """Reserve rows of `size <= limit`, padded to whole vectors and close together."""
     memory = workspace.array((rows, limit), v.scalar)
-    return matrix(memory, (rows, size), (steps(size, v.lanes) * v.lanes, 1))
-
-
-def vector_groups(v: Vectors, count: Expr, group: int, body: Callable[[Expr, int], None]) -> None:
-    """Cover `count` vectors with `body(column, vectors)`: whole groups, then one at a time."""
-    groups = let(T.truncdiv(count, group))
-    with loop(groups) as step:
-        body(let(step * (group * v.lanes)), group)
-    with loop(groups * group, count) as step:
-        body(let(step * v.lanes), 1)
+    return memory.view(0, (rows, size), (steps(size, v.lanes) * v.lanes, 1))
 
 
 class Transposer:
@@ -69,6 +48,6 @@ class Transposer:
             pieces(0, source.shape[1], _STAGED_COLUMNS) as (begin, end),
         ):
             with loop(v.lanes) as n:
-                start = source.position((T.min(first + lane + n, stop - 1), begin)) - source.offset
-                v.read_row(staged.at(n), matrix(source, (end - begin,), source.strides[1:], start))
-            v.transpose_matrix(panel.shifted(begin, lane), staged, v.lanes, end - begin)
+                row = source.at(minimum(first + lane + n, stop - 1)).moved(begin)
+                v.read_row(staged.at(n), row.view(0, (end - begin,), row.strides))
+            v.transpose_matrix(panel.moved(begin, lane), staged, v.lanes, end - begin)

@@ -6,47 +6,40 @@ Queries, keys and values need a last stride of 1.
 
 from typing import Any
 
-from tvm.tirx.script import builder as T
-
+from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import (
-    Array,
+from longattn.compiler.cpu.program import Array, Function, index, tasks
+from longattn.compiler.ir import (
     Expr,
-    Function,
     Variable,
     branch,
-    index,
+    cast,
+    div,
     let,
     loop,
-    tasks,
+    select,
     unravel,
     when,
 )
-from longattn.compiler.cpu.vector import Vectors
-from longattn.compiler.kernels.products.cpu.band import padding
-from longattn.compiler.kernels.products.cpu.panels import vector_groups, vectors_for
+from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.products.cpu.panels import vectors_for
+from longattn.compiler.kernels.products.padding import padding
 
 
 def scores(name: str, target: CpuTarget, dtype: str) -> Any:
     """Take one dot product for each filled slot."""
     v = vectors_for(target, dtype)
     with Function(name) as function:
-        queries = function.tensor("queries", dtype, ("batch", "length", "heads", "size"))
-        keys = function.tensor("keys", dtype, ("batch", "key_length", "heads", "size"))
-        out = function.tensor("out", dtype, ("batch", "length", "heads", "slots"))
-        table = function.tensor("table", "int32", ("length", "slots"))
-        fill = function.scalar("fill", "float64")
-        batches, length, heads, slots = out.shape
-
-        with tasks(batches * length) as task:
-            batch, i = unravel(task, length)
-            with loop(slots) as slot, loop(heads) as head:
-                j, where = let(index(table[i, slot])), (batch, i, head, slot)
-                query, key = queries.at(batch, i, head), keys.at(batch, j, head)
+        a = function.declare(signatures.TABLE_SCORES, dtype)
+        with tasks(a.batch * a.length) as task:
+            batch, i = unravel(task, a.length)
+            with loop(a.slots) as slot, loop(a.heads) as head:
+                j, where = let(index(a.table[i, slot])), (batch, i, head, slot)
+                query, key = a.queries.at(batch, i, head), a.keys.at(batch, j, head)
                 branch(
                     j >= 0,
-                    lambda: v.put(out, where, _dot(v, query, key)),
-                    lambda: v.put(out, where, T.cast(fill, v.scalar)),
+                    lambda: v.put(a.out, where, _dot(v, query, key)),
+                    lambda: v.put(a.out, where, cast(a.fill, v.scalar)),
                 )
     return function.result
 
@@ -55,47 +48,39 @@ def _dot(v: Vectors, a: Array, b: Array) -> Expr:
     total = Variable(v.splat(0), v.dtype)
 
     def add(at: Expr, count: Expr | None) -> None:
-        total.set(v.fma(v.load(a, at, count), v.load(b, at, count), total.get()))
+        total.value = v.fma(v.load(a, at, count), v.load(b, at, count), total.value)
 
     v.along(a.shape[0], add)
-    return v.sum(total.get())
+    return v.sum(total.value)
 
 
 def weighted_sum(name: str, target: CpuTarget, dtype: str, columns: int) -> Any:
     """Add up each row's listed terms, `columns` vectors of channels at a time."""
     v = vectors_for(target, dtype)
     with Function(name) as function:
-        weights = function.tensor("weights", dtype, ("batch", "queries", "heads", "slot_count"))
-        values = function.tensor("values", dtype, ("batch", "source_count", "heads", "size"))
-        out = function.tensor("out", dtype, ("batch", "length", "heads", "size"))
-        pointers = function.tensor("pointers", "int32", ("bounds",))
-        sources = function.tensor("sources", "int32", ("terms",))
-        slots = function.tensor("slots", "int32", ("terms",))
-        transposed = function.scalar("transposed") != 0
-        fill = function.scalar("fill", "float64")
-        batches, length, heads, size = out.shape
-        whole = let(T.truncdiv(size, v.lanes))
+        a = function.declare(signatures.TABLE_SUM, dtype)
+        size, sources, whole = a.size, a.sources, let(div(a.size, v.lanes))
 
-        with tasks(batches * length * heads) as task:
-            batch, i, head = unravel(task, length, heads)
-            first = let(index(pointers[i]))
-            terms = let(index(pointers[i + 1]) - first)
-            extra = v.splat(padding(fill, weights.shape[3] - terms))
+        with tasks(a.batch * a.length * a.heads) as task:
+            batch, i, head = unravel(task, a.length, a.heads)
+            first = let(index(a.pointers[i]))
+            terms = let(index(a.pointers[i + 1]) - first)
+            extra = let(v.splat(padding(a.fill, a.slots - terms, dtype)))
 
             def weight(_: int, term: Expr) -> Expr:
-                query = T.Select(transposed, index(sources[first + term]), i)
-                return v.get(weights, (batch, query, head, slots[first + term]))
+                query = select(a.transposed != 0, index(sources[first + term]), i)
+                return v.get(a.weights, (batch, query, head, a.term_slots[first + term]))
 
             def add_up(at: Expr, vectors: int, count: Expr | None = None) -> None:
                 def value(term: Expr, c: int) -> Expr:
                     where = batch, sources[first + term], head, at + c * v.lanes
-                    return v.load(values, where, count)
+                    return v.load(a.values, where, count)
 
                 (totals,) = v.product(v.zeros(1, vectors), terms, weight, value)
                 for c, total in enumerate(totals):
-                    v.store(out, (batch, i, head, at + c * v.lanes), total + extra, count)
+                    v.store(a.out, (batch, i, head, at + c * v.lanes), total + extra, count)
 
-            vector_groups(v, whole, columns, add_up)
+            v.in_groups(whole, columns, add_up)
             with when(whole * v.lanes < size):
                 add_up(whole * v.lanes, 1, size - whole * v.lanes)
     return function.result

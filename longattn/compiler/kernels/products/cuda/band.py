@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
 from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
+from longattn.compiler.kernels.products.padding import padding
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,7 @@ class _Run:
     def rows(self, tensor: cu.Array) -> cu.Array:
         """Return this sequence's rows of a (batch, length, heads, size) tensor."""
         start = tensor.at(self.batch, self.residue, self.head)
-        strides = cu.let(tensor.strides[1] * self.dilation), tensor.strides[3]
-        return cu.Array(start.buffer, start.dtype, strides, start.offset)
+        return start.view(0, (), (tensor.strides[1] * self.dilation, tensor.strides[3]))
 
     def count(self, length: Expr) -> Expr:
         """Return how many of `length` positions are in this sequence."""
@@ -62,20 +63,15 @@ def _within(value: Expr, stop: Expr) -> Expr:
 def scores(name: str, dtype: str, rows: int, columns: int) -> Any:
     """Take `rows` queries across their band, `columns` keys at a time."""
     with cu.Definition(name) as kernel:
-        batches, length, key_length, heads, size, slots = cu.sizes("batch n m heads size slots")
-        queries = cu.tensor("queries", (batches, length, heads, size), dtype)
-        keys = cu.tensor("keys", (batches, key_length, heads, size), dtype)
-        out = cu.tensor("out", (batches, length, heads, slots), dtype, "rows")
-        dilations = cu.tensor("dilations", (heads,), "int32")
-        left, fill = cu.scalar("left"), cu.scalar("fill", "float64")
-        blocks = batches * heads * cu.ceil_div(length, rows)
+        a = kernel.declare(signatures.BAND_SCORES, dtype)
+        left, blocks = a.left, a.batch * a.heads * cu.ceil_div(a.length, rows)
         block, thread = kernel.launch(blocks, threads_for(rows, columns))
-        size, slots = (cu.let(cu.cast(count, "int32")) for count in (size, slots))
+        size, slots = (cu.let(cu.cast(count, "int32")) for count in (a.size, a.slots))
         tile = ProductTile(thread, rows, columns, dtype)
 
-        with _runs(block, length, heads, dilations, rows) as run:
-            q, k, result = map(run.rows, (queries, keys, out))
-            key_count = run.count(key_length)
+        with _runs(block, a.length, a.heads, a.dilations, rows) as run:
+            q, k, result = map(run.rows, (a.queries, a.keys, a.out))
+            key_count = run.count(a.key_length)
             # Keys beyond the ends are visited too, so that their slots get filled.
             with cu.loop(run.first - left, run.stop - 1 - left + slots, columns, unroll=1) as key:
                 any_real = cu.all_of(key + columns > 0, key < key_count)
@@ -96,33 +92,26 @@ def scores(name: str, dtype: str, rows: int, columns: int) -> Any:
                 with tile.drain() as (r, c, score):
                     i, j = cu.let(run.first + r), cu.let(key + c)
                     with cu.when(cu.all_of(i < run.stop, _within(j - i + left, slots))):
-                        result[i, j - i + left] = cu.select(_within(j, key_count), score, fill)
+                        result[i, j - i + left] = cu.select(_within(j, key_count), score, a.fill)
     return kernel.function
 
 
 def weighted_sum(name: str, dtype: str, rows: int, columns: int) -> Any:
     """Sum `columns` channels of `rows` outputs. The transposed sum finds its weights elsewhere."""
     with cu.Definition(name) as kernel:
-        batches, queries, sources, length = cu.sizes("batch queries sources length")
-        heads, size, slots = cu.sizes("heads size slots")
-        weights = cu.tensor("weights", (batches, queries, heads, slots), dtype)
-        values = cu.tensor("values", (batches, sources, heads, size), dtype)
-        out = cu.tensor("out", (batches, length, heads, size), dtype, "rows")
-        dilations = cu.tensor("dilations", (heads,), "int32")
-        left, transposed = cu.scalar("left"), cu.scalar("transposed") != 0
-        fill = cu.scalar("fill", "float64")
-        groups = cu.ceil_div(size, columns)
-        blocks = batches * heads * cu.ceil_div(length, rows) * groups
+        a = kernel.declare(signatures.BAND_SUM, dtype)
+        left, transposed, groups = a.left, a.transposed != 0, cu.ceil_div(a.size, columns)
+        blocks = a.batch * a.heads * cu.ceil_div(a.length, rows) * groups
         block, thread = kernel.launch(blocks, threads_for(rows, columns))
         block, group = unravel(block, groups)
-        size, slots, at = (cu.let(cu.cast(x, "int32")) for x in (size, slots, group * columns))
+        size, slots, at = (cu.let(cu.cast(x, "int32")) for x in (a.size, a.slots, group * columns))
         # Output `i` meets the sources from `i - back` up to `i - back + slots`.
         back = cu.let(cu.select(transposed, slots - 1 - left, left))
         tile = ProductTile(thread, rows, columns, dtype)
 
-        with _runs(block, length, heads, dilations, rows) as run:
-            weight, value, result = map(run.rows, (weights, values, out))
-            count = run.count(sources)
+        with _runs(block, a.length, a.heads, a.dilations, rows) as run:
+            weight, value, result = map(run.rows, (a.weights, a.values, a.out))
+            count = run.count(a.source_length)
             begin = cu.maximum(run.first - back, 0)
             end = cu.let(cu.minimum(run.stop - 1 - back + slots, count))
             with cu.loop(begin, end, DEPTH, unroll=1) as source:
@@ -151,11 +140,5 @@ def weighted_sum(name: str, dtype: str, rows: int, columns: int) -> Any:
                 i = cu.let(run.first + r)
                 met = cu.minimum(i - back + slots, count) - cu.maximum(i - back, 0)
                 with cu.when(cu.all_of(i < run.stop, at + c < size)):
-                    result[i, at + c] = total + padding(fill, slots - cu.maximum(met, 0), dtype)
+                    result[i, at + c] = total + padding(a.fill, slots - cu.maximum(met, 0), dtype)
     return kernel.function
-
-
-def padding(fill: Expr, empty_slots: Expr, dtype: str) -> Expr:
-    """Return what empty slots add to a sum. With none it is zero, even for an infinite `fill`."""
-    fill, count = (cu.cast(x, cu.compute_type(dtype)) for x in (fill, empty_slots))
-    return cu.select(empty_slots > 0, fill * count, 0)

@@ -7,19 +7,19 @@ followed: it makes NaN of the results that depend on it.
 import math
 from typing import Any
 
+from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
+from longattn.compiler.ir import Arguments, given
 from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
 
 
 class _Indices:
-    """Declares `pointers` and `columns`, and guards what is read from them."""
+    """Guards what is read from `pointers` and `columns`."""
 
-    def __init__(self, count: Expr) -> None:
-        (bounds,) = cu.sizes("bounds")
-        self._pointers = cu.tensor("pointers", (bounds,), "int64")
-        self._columns = cu.tensor("columns", (count,), "int64")
-        self._count, self.block_rows = count, bounds - 1
+    def __init__(self, a: Arguments) -> None:
+        self._pointers, self._columns = a.pointers, a.columns
+        self._count, self.block_rows = a.count, a.bounds - 1
 
     def blocks_of(self, row: Expr) -> tuple[Expr, Expr, Expr]:
         """Return a block row's range of blocks, and whether that is sound."""
@@ -51,19 +51,14 @@ def product(name: str, dtype: str, rows: int, columns: int) -> Any:
     The row's blocks count as one long row of terms, so that narrow blocks waste nothing.
     """
     with cu.Definition(name) as kernel:
-        length, inputs, outputs, biases = cu.sizes("length inputs outputs biases")
-        count, height, width = cu.sizes("count height width")
-        x = cu.tensor("x", (length, inputs), dtype)
-        blocks = cu.tensor("blocks", (count, height, width), dtype)
-        indices = _Indices(count)
-        bias = cu.tensor("bias", (biases,), dtype)
-        out = cu.tensor("out", (length, outputs), dtype)
+        a = kernel.declare(signatures.BLOCK_PRODUCT, dtype)
+        indices, length, height, width = _Indices(a), a.length, a.height, a.width
         grid = indices.block_rows, cu.ceil_div(height, columns)
         tiles = cu.ceil_div(length, rows) * grid[0] * grid[1]
         index, thread = kernel.launch(tiles, threads_for(rows, columns))
         group, block_row, piece = unravel(index, *grid)
         first, top = cu.let(group * rows), cu.let(piece * columns)
-        block_columns = cu.let(cu.div(inputs, width))
+        block_columns = cu.let(cu.div(a.inputs, width))
         begin, end, sound = indices.blocks_of(block_row)
         tile = ProductTile(thread, rows, columns, dtype)
 
@@ -73,7 +68,7 @@ def product(name: str, dtype: str, rows: int, columns: int) -> Any:
 
             def read_input(r: Expr) -> Expr:
                 column, known = indices.column_of(block, block_columns)
-                return cu.select(known, x[first + r, column * width + at], math.nan)
+                return cu.select(known, a.x[first + r, column * width + at], math.nan)
 
             tile.stage_left(
                 lambda r, _: (cu.all_of(first + r < length, block < end), lambda: read_input(r))
@@ -81,7 +76,7 @@ def product(name: str, dtype: str, rows: int, columns: int) -> Any:
             tile.stage_right(
                 lambda c, _: (
                     cu.all_of(top + c < height, block < end),
-                    lambda: blocks[block, top + c, at],
+                    lambda: a.blocks[block, top + c, at],
                 )
             )
             tile.accumulate()
@@ -92,47 +87,43 @@ def product(name: str, dtype: str, rows: int, columns: int) -> Any:
         ):
             output = cu.let(block_row * height + top + c)
             result = cu.Variable(cu.select(sound, total, math.nan))
-            with cu.when(biases > 0):
-                result.value += bias[output]
-            out[first + r, output] = result.value
+            with cu.when(given(a.bias)):
+                result.value += a.bias[output]
+            a.out[first + r, output] = result.value
     return kernel.function
 
 
 def outer_product(name: str, dtype: str, rows: int, columns: int) -> Any:
-    """Compute `rows` by `columns` of one stored block of `y.T @ x`."""
+    """Compute `rows` by `columns` of one stored block of `y @ x.T`, given as transposed views."""
     with cu.Definition(name) as kernel:
-        length, inputs, outputs = cu.sizes("length inputs outputs")
-        count, height, width = cu.sizes("count height width")
-        y = cu.tensor("y", (length, outputs), dtype)
-        x = cu.tensor("x", (length, inputs), dtype)
-        indices = _Indices(count)
-        out = cu.tensor("out", (count, height, width), dtype)
+        a = kernel.declare(signatures.BLOCK_OUTER_PRODUCT, dtype)
+        indices, length, height, width = _Indices(a), a.length, a.height, a.width
         grid = cu.ceil_div(height, rows), cu.ceil_div(width, columns)
-        index, thread = kernel.launch(count * grid[0] * grid[1], threads_for(rows, columns))
+        index, thread = kernel.launch(a.count * grid[0] * grid[1], threads_for(rows, columns))
         block, down, across = unravel(index, *grid)
         top, side = cu.let(down * rows), cu.let(across * columns)
         block_row = indices.row_of(block)
         *_, sound = indices.blocks_of(block_row)
-        column, known = indices.column_of(block, cu.div(inputs, width))
+        column, known = indices.column_of(block, cu.div(a.inputs, width))
         tile = ProductTile(thread, rows, columns, dtype)
 
         with cu.loop(cu.const(0, "int64"), length, DEPTH, unroll=1) as start:
             tile.stage_left(
                 lambda r, t: (
                     cu.all_of(start + t < length, top + r < height),
-                    lambda: y[start + t, block_row * height + top + r],
+                    lambda: a.y[block_row * height + top + r, start + t],
                 ),
                 terms_adjacent=False,
             )
             tile.stage_right(
                 lambda c, t: (
                     cu.all_of(start + t < length, side + c < width),
-                    lambda: x[start + t, column * width + side + c],
+                    lambda: a.x[column * width + side + c, start + t],
                 ),
                 terms_adjacent=False,
             )
             tile.accumulate()
 
         with tile.drain() as (r, c, total), cu.when(cu.all_of(top + r < height, side + c < width)):
-            out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)
+            a.out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)
     return kernel.function

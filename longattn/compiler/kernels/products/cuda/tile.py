@@ -25,11 +25,7 @@ def threads_for(rows: int, columns: int) -> int:
 
 def unravel(flat: Expr, *sizes: Expr) -> list[Expr]:
     """Split a flat index into one more int64 index than there are `sizes`, the fastest last."""
-    flat, parts = cu.cast(flat, "int64"), []
-    for size in reversed(sizes):
-        parts.append(cu.let(cu.mod(flat, size)))
-        flat = cu.let(cu.div(flat, size))
-    return [flat, *reversed(parts)]
+    return cu.unravel(cu.cast(flat, "int64"), *sizes)
 
 
 class ProductTile:

@@ -1,49 +1,51 @@
-"""The order of work in a block of tiled attention, which keeps that work in the caches.
+"""The order of work in a stretch of tiled attention, which keeps that work in the caches.
 
 Chunks of keys pass by once. A tile is opened when the first chunk that it sees arrives, and closed
-after its last, when another tile takes over its scratch. However long the block is, only a
-window's worth of tiles is open.
+after its last, when another tile takes over its bay of scratch. However long the stretch is, only
+a window's worth of tiles is open.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tvm import tirx
-
-from longattn.compiler.cpu.program import Array, Expr, Variable, Workspace, let, loop, when
+from longattn.compiler.cpu.program import Array
+from longattn.compiler.ir import Expr, Variable, all_of, any_of, branch, let, loop, when
+from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
-from longattn.compiler.kernels.tiled.cpu.tiling import Block, Chunk
+from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
 
-_WAITING, _CLOSED = -1, -2  # Any other state of a tile is its slot.
+_WAITING, _CLOSED = -1, -2  # Any other state of a tile is its bay.
 
 
 class Sweep(ABC):
-    """One pass over a block. Subclasses do the arithmetic, and name the tensors to prefetch."""
+    """One pass over a stretch. Subclasses do the arithmetic, and name the tensors to prefetch."""
 
     query_inputs: list[Array]
     query_outputs: list[Array]
     key_tensors: list[Array]
+    opens_all: Expr = False  # Whether even a tile that sees no key is opened and closed.
 
-    def __init__(self, block: Block, layout_size: Expr, space: Workspace) -> None:
-        self.block, self.problem, self.v = block, block.problem, block.v
-        self.chunk = Chunk(block, space, layout_size)
-        self._states, self._free = (space.array((block.most_tiles,), "int64") for _ in range(2))
+    def __init__(self, stretch: Stretch) -> None:
+        self.stretch, self.chunk, space = stretch, Chunk(stretch), stretch.space
+        self.scoring, self.cores = stretch.tiling.scoring, stretch.tiling.cores
+        self.a, self.v = self.scoring.a, self.cores.v
+        self._states, self._free = (space.array((stretch.most_tiles,), "int64") for _ in range(2))
 
     @abstractmethod
-    def open_tile(self, tile: Expr, slot: Expr) -> None:
-        """Bring a tile's inputs into a slot of scratch."""
+    def open_tile(self, tile: Expr, bay: Expr) -> None:
+        """Bring a tile's inputs into scratch."""
 
     @abstractmethod
     def visit(self, piece: Piece) -> None:
         """Add one piece to the running sums."""
 
     @abstractmethod
-    def close_tile(self, tile: Expr, slot: Expr) -> None:
+    def close_tile(self, tile: Expr, bay: Expr) -> None:
         """Write a tile's results."""
 
     @abstractmethod
     def skip_tile(self, tile: Expr) -> None:
-        """Write the results of a tile that saw no key."""
+        """Write the results of a tile that was never opened."""
 
     def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
         """Handle the chunk in scratch."""
@@ -51,57 +53,61 @@ class Sweep(ABC):
 
     def run(self) -> None:
         """Generate the pass."""
-        block = self.block
-        self._open = Variable(0)  # `_free` is a stack of slots, whose top is at this index.
-        with loop(block.tiles) as tile:
+        self._open = Variable(0)  # `_free` is a stack of bays, whose top is at this index.
+        with loop(self.stretch.tiles) as tile:
             self._states[tile], self._free[tile] = _WAITING, tile
         with self.chunk.each():
             self.visit_chunk(self._visit_pieces)
 
     def _visit_pieces(self) -> None:
-        block, chunk, prefetch = self.block, self.chunk, self._prefetcher()
-        with loop(block.tiles) as tile, when(self._states[tile] != _CLOSED):
-            low, high = block.reach(tile)
-            with when(low < chunk.following):
-                first, last = chunk.between(low, high)
-                with when(first < last):
-                    with when(self._states[tile] == _WAITING):
-                        self._states[tile] = self._free[self._open.get()]
-                        self._open.set(self._open.get() + 1)
-                        self.open_tile(tile, let(self._states[tile]))
-                    self.visit(Piece(chunk, tile, let(self._states[tile]), (first, last), prefetch))
-            with when(high <= chunk.following):
-                slot = let(self._states[tile])
-                with when(slot == _WAITING):
-                    self.skip_tile(tile)
-                with when(slot != _WAITING):
-                    self.close_tile(tile, slot)
-                    self._open.set(self._open.get() - 1)
-                    self._free[self._open.get()] = slot
-                self._states[tile] = _CLOSED
+        chunk, states, self.cores.idle = self.chunk, self._states, self._prefetcher()
+        following = let(chunk.position(chunk.following))
+        with loop(self.stretch.tiles) as tile, when(states[tile] != _CLOSED):
+            low, high = self.stretch.seen_by_some(tile)
+            first = chunk.rank(low)
+            count, done = let(chunk.rank(high + 1) - first), let(high < following)
+            with when(all_of(states[tile] == _WAITING, any_of(count > 0, done & self.opens_all))):
+                states[tile] = self._free[self._open.value]
+                self._open.value += 1
+                self.open_tile(tile, let(states[tile]))
+            with when(count > 0):
+                self.visit(Piece(chunk, tile, let(states[tile]), first, count))
+            with when(done):
+                branch(
+                    states[tile] == _WAITING,
+                    lambda: self.skip_tile(tile),
+                    lambda: self._close(tile),
+                )
+                states[tile] = _CLOSED
+
+    def _close(self, tile: Expr) -> None:
+        self._open.value -= 1
+        self._free[self._open.value] = bay = let(self._states[tile])
+        self.close_tile(tile, bay)
 
     def _prefetcher(self) -> Callable[[], None]:
         """Return a step that fetches one more of the rows that the next chunk will need.
 
         Processors do not foresee them, least of all in transposed or dilated inputs.
         """
-        block, problem, done = self.block, self.problem, Variable(0)
-        facing = let(self.chunk.following - block.centre)
-        streams = []
-        for tensors, head, position, first, end in (
-            (self.key_tensors, block.key_head, block.key, self.chunk.following, block.high),
-            (self.query_inputs, block.head, block.query, facing + problem.left, block.count),
-            (self.query_outputs, block.head, block.query, facing - problem.right, block.count),
-        ):
-            streams.append(([x.at(block.batch, head) for x in tensors], position, let(first), end))
+        stretch, chunk, done = self.stretch, self.chunk, Variable(0)
+        facing, queries = let(chunk.following - chunk.centre), (stretch.query, stretch.count)
+        streams = [
+            ([x.at(stretch.batch, head) for x in tensors], let(first), position, end)
+            for tensors, head, first, position, end in (
+                (self.key_tensors, stretch.key_head, chunk.following, chunk.position, chunk.end),
+                (self.query_inputs, stretch.head, facing + self.a.left, *queries),
+                (self.query_outputs, stretch.head, facing - self.a.right, *queries),
+            )
+        ]
 
         def step() -> None:
-            with when(done.get() < block.shape.chunk):
-                for tensors, position, first, end in streams:
-                    number = let(first + done.get())
-                    with when(tirx.all(number >= 0, number < end)):
+            with when(done.value < stretch.tiling.chunk):
+                for tensors, first, position, end in streams:
+                    number = let(first + done.value)
+                    with when(all_of(number >= 0, number < end)):
                         for rows in tensors:
                             rows.prefetch(position(number))
-                done.set(done.get() + 1)
+                done.value += 1
 
         return step

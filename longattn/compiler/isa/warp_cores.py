@@ -1,19 +1,20 @@
-"""The two matrix products of tiled attention: on tensor cores, and in exact float32.
+"""The two matrix products of tiled attention on CUDA: on tensor cores, and in float32.
 
 A block keeps `rows` tokens in shared memory and visits `columns` others at a time. Each warp owns
 whole rows. A thread holds `thread_rows` by `thread_columns` of each tile of scores, and `lanes`
 neighbouring threads share their rows. Tiles in shared memory are made of 16-byte chunks.
 """
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from longattn._spec.signatures import CHUNK_BYTES
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
 
-CHUNK_BYTES = 16
 THREADS = 128
 WARPS = THREADS // WARP
 
@@ -25,18 +26,23 @@ class Rows:
     array: Array  # (length, size), with rows of whole and aligned chunks.
     size: Expr
 
+    @classmethod
+    def of(cls, head: Array, first_column: Expr = 0) -> "Rows":
+        return cls(head.moved(0, first_column), cu.cast(head.shape[1], "int32") - first_column)
+
     def at(self, position: Expr, column: Expr = 0) -> Array:
         """Return the bytes of a row, from a column onwards."""
         # Launch code ensures that the stride fits 32 bits, which makes this one instruction.
         stride = cu.cast(self.array.strides[0] * cu.ITEM_BYTES[self.array.dtype], "uint32")
         distance = cu.cast(cu.cast(position, "uint32"), "int64") * cu.cast(stride, "int64")
-        return self.array.bytes(0, column).shifted(distance)
+        return self.array.bytes(0, column).moved(distance)
 
 
 class Cores(ABC):
     """What the kernels need of either kind of arithmetic. `size` is the padded head size."""
 
     lanes: int
+    run: int  # How many of a thread's sums are neighbours in a row.
 
     def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
         self.dtype, self.size, self.rows, self.columns = dtype, size, rows, columns
@@ -67,6 +73,17 @@ class Cores(ABC):
     def accumulator(self, width: int) -> Array:
         """Return zeros for a thread's part of `rows` by `width` results."""
         return cu.registers((self.thread_rows, width // self.lanes), "float32", 0, "sums")
+
+    @contextlib.contextmanager
+    def runs(
+        self, width: int, size: Expr, position: Callable[[Expr], Expr]
+    ) -> Iterator[tuple[list[tuple[Expr, Expr]], tuple[Expr, Expr]]]:
+        """Loop over a thread's runs of sums that exist: their cells, and their place in a head."""
+        with cu.each(self.thread_rows, width // self.lanes // self.run) as (r, n):
+            target = cu.let(position(self.row(r)))
+            column = cu.let((n * self.lanes + self._member) * self.run)
+            with cu.when(cu.all_of(target >= 0, column < size)):
+                yield [(r, n * self.run + i) for i in range(self.run)], (target, column)
 
     def copy(
         self, count: int, position: Callable[[Expr], Expr], *pairs: tuple[Array, Rows]
@@ -120,14 +137,14 @@ class Cores(ABC):
 class TensorCores(Cores):
     """float16 and bfloat16, with mma.m16n8k16 and float32 sums."""
 
-    lanes = 4
+    lanes, run = 4, 2
 
     def column(self, c: Expr) -> Expr:
         return cu.div(c, 2) * 8 + cu.mod(c, 2) + self._member * 2
 
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
         steps, slabs = self.size // 16, self.thread_rows // 2
-        own = own.shifted(self.first_row * self.pitch)
+        own = own.moved(self.first_row * self.pitch)
 
         def load(fragments: Array, step: Expr) -> None:
             with cu.unrolled(slabs) as slab:
@@ -212,7 +229,7 @@ class TensorCores(Cores):
 class PlainCores(Cores):
     """float32, with ordinary fused multiply-adds on a small tile of registers."""
 
-    lanes = 8
+    lanes, run = 8, 4
 
     def column(self, c: Expr) -> Expr:
         return c * self.lanes + self._member
@@ -253,11 +270,8 @@ class PlainCores(Cores):
     def store(
         self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
     ) -> None:
-        with cu.each(self.thread_rows, width // self.chunk // self.lanes) as (r, n):
-            target, column = cu.let(position(self.row(r))), cu.let(self.column(n) * self.chunk)
-            with cu.when(cu.all_of(target >= 0, column < out.size)):
-                values = [sums[r, n * self.chunk + i] for i in range(self.chunk)]
-                out.array.store_vector((target, column), values)
+        with self.runs(width, out.size, position) as (cells, place):
+            out.array.store_vector(place, [sums[cell] for cell in cells])
 
     def _chunk(self, tile: Array, row: Expr, chunk: Expr) -> list[Expr]:
         return tile.load_vector(self.offset(row, chunk), self.chunk)

@@ -1,0 +1,44 @@
+"""The arguments of every kernel, in one table per family.
+
+A generator declares its arguments from a `Signature`, launch code passes them by name through the
+same one, and the ABI number is a digest of them all. Adding an argument is one line here.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+#: In place of a dtype: the one that the kernel is named for.
+ELEMENT = "element"
+#: In place of a scalar's dtype: int64 on the CPU, and int32 on CUDA.
+INDEX = "index"
+#: CUDA kernels move a row in aligned pieces of this size.
+CHUNK_BYTES = 16
+
+
+class Argument(NamedTuple):
+    """A scalar, or a tensor if it has a shape. A call fails unless equally named sizes agree."""
+
+    name: str
+    dtype: str = INDEX
+    shape: tuple[str | int, ...] = ()
+    layout: str = "strided"  # What CUDA needs: "strided", "rows" (last stride 1) or "contiguous".
+    optional: bool = False  # An absent tensor is passed as one whose first size is 0.
+
+
+def tensor(
+    name: str, shape: str, dtype: str = ELEMENT, layout: str = "strided", optional: bool = False
+) -> Argument:
+    """Describe a tensor by its sizes, such as "batch keys 3"."""
+    sizes = tuple(int(size) if size.isdigit() else size for size in shape.split())
+    return Argument(name, dtype, sizes, layout, optional)
+
+
+class Signature:
+    """The kernels `{name}_{dtype}`. `pack` puts their named arguments in order."""
+
+    def __init__(self, name: str, *arguments: Argument) -> None:
+        self.name, self.arguments = name, arguments
+        self.pack: Callable[[Mapping[str, Any]], tuple[Any, ...]] = operator.itemgetter(
+            *(argument.name for argument in arguments)
+        )

@@ -1,0 +1,45 @@
+"""A CUDA thread's float32 arithmetic, as `scoring` asks for it."""
+
+import math
+
+from longattn.compiler.cuda import primitives as cu
+from longattn.compiler.ir import Expr
+
+LOG2_E = math.log2(math.e)
+LN_2 = math.log(2)
+
+
+def exp2(x: Expr) -> Expr:
+    """2 ** x, to two units in the last place. -inf gives exactly 0."""
+    return cu.ptx_value("ex2.approx.ftz.f32", "float32", x)
+
+
+def log2(x: Expr) -> Expr:
+    return cu.call("float32", "log2f", x)
+
+
+def exp(x: Expr) -> Expr:
+    return exp2(x * LOG2_E)
+
+
+def fused_exp(x: Expr, factor: Expr, reference: Expr) -> Expr:
+    """`exp(x * factor - reference)` in two instructions. Its error grows with `reference`."""
+    return exp2(fma(x, factor * LOG2_E, reference * -LOG2_E))
+
+
+def log(x: Expr) -> Expr:
+    return log2(x) * LN_2
+
+
+def tanh(x: Expr) -> Expr:
+    """The accurate one: the hardware's has 11 good bits, and a soft cap multiplies its error."""
+    return cu.let(cu.call("float32", "tanhf", x))
+
+
+def fma(a: Expr, b: Expr, c: Expr) -> Expr:
+    return cu.call("float32", "fmaf", *(cu.cast(x, "float32") for x in (a, b, c)))
+
+
+def rounded_product(a: Expr, b: Expr) -> Expr:
+    """A product that the compiler may not fuse with what follows."""
+    return cu.call("float32", "__fmul_rn", a, b)

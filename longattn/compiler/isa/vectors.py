@@ -1,0 +1,246 @@
+"""Vector arithmetic for one instruction set."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from longattn._spec.targets import CpuTarget
+from longattn.compiler.cpu.program import Array, index, local
+from longattn.compiler.ir import (
+    HALVES,
+    Expr,
+    Where,
+    cast,
+    compute_type,
+    dtype_of,
+    let,
+    loop,
+    steps,
+    storage_type,
+    when,
+)
+from longattn.compiler.isa import elementary
+from longattn.compiler.isa.halves import Halves
+
+
+class Vectors:
+    """Full-width vectors of float32 or float64. Loads and stores convert half precision."""
+
+    exp, log, tanh = elementary.exp, elementary.log, elementary.tanh
+
+    def __init__(self, target: CpuTarget, scalar: str = "float32") -> None:
+        self.scalar = scalar
+        self.lanes = target.vector_bytes // (8 if scalar == "float64" else 4)
+        self.dtype = self.of(scalar)
+        self._fused = target.fma
+        self._halves, self._half = Halves(target, self.lanes), Halves(target, 1)
+
+    def of(self, scalar: str) -> str:
+        """Return the vector type with as many lanes of another scalar type."""
+        return f"{scalar}x{self.lanes}"
+
+    def splat(self, value: Expr, scalar: str | None = None) -> Expr:
+        """Repeat a scalar in every lane."""
+        return cast(value, self.of(scalar or self.scalar))
+
+    def ramp(self, start: Expr = 0) -> Expr:
+        """Return start, start + 1, ... as int32."""
+        return self.splat(start, "int32") + tirx.Ramp(0, 1, self.lanes)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        """Return a * b + c."""
+        a, b, c = (x if "x" in dtype_of(x) else self.splat(x) for x in (a, b, c))
+        return T.fma(a, b, c) if self._fused else a * b + c
+
+    def rounded_product(self, a: Expr, b: Expr) -> Expr:
+        """Return a * b, which is not fused with what follows."""
+        return let(a * b)
+
+    def get(self, array: Array, where: Where) -> Expr:
+        """Read one element."""
+        if array.dtype in HALVES:
+            return self._half.widen(array[where], array.dtype)
+        return array[where]
+
+    def put(self, array: Array, where: Where, value: Expr) -> None:
+        """Write one element."""
+        array[where] = self._half.narrow(value, array.dtype) if array.dtype in HALVES else value
+
+    def load(self, array: Array, where: Where, count: Expr | None = None) -> Expr:
+        """Read neighbours along the last axis, whose stride must be 1.
+
+        With a `count`, only that many are touched and the other lanes are zero. That is slow
+        on most targets, so keep it for the tail of a row.
+        """
+        span = self._span(array, where)
+        if count is None:
+            value = array.flat[span]
+        else:
+            stored = storage_type(array.dtype)
+            live = self._first(count)
+            value = T.masked_load(self.of(stored), array.flat, span, live)
+            value = T.Select(live, value, self.splat(0, stored))
+        return self._halves.widen(value, array.dtype) if array.dtype in HALVES else value
+
+    def store(self, array: Array, where: Where, value: Expr, count: Expr | None = None) -> None:
+        """Write neighbours along the last axis, as `load` reads them."""
+        if array.dtype in HALVES:
+            value = self._halves.narrow(value, array.dtype)
+        span = self._span(array, where)
+        if count is None:
+            T.buffer_store(array.flat, value, [span])
+        else:
+            T.evaluate(T.masked_store(array.flat, value, span, self._first(count)))
+
+    def along(self, size: Expr, body: Callable[[Expr, Expr | None], None]) -> None:
+        """Cover a row: `body(column, None)` per whole vector, then `body(column, count)`."""
+        whole = let(T.truncdiv(size, self.lanes))
+        with loop(whole) as step:
+            body(let(step * self.lanes), None)
+        with when(whole * self.lanes < size):
+            body(let(whole * self.lanes), let(size - whole * self.lanes))
+
+    def in_groups(self, count: Expr, group: int, body: Callable[[Expr, int], None]) -> None:
+        """Cover `count` vectors with `body(column, vectors)`: whole groups, then one at a time."""
+        groups = let(T.truncdiv(count, group))
+        with loop(groups) as step:
+            body(let(step * (group * self.lanes)), group)
+        if group > 1:
+            with loop(groups * group, count) as step:
+                body(let(step * self.lanes), 1)
+
+    def read_row(self, scratch: Array, row: Array) -> None:
+        """Copy a tensor's row, of any stride, into scratch. Zeros fill the last vector."""
+        size = row.shape[0]
+        whole = let(T.Select(row.strides[0] == 1, T.truncdiv(size, self.lanes), index(0)))
+        with loop(whole) as step:
+            dense = row.view(0, row.shape, (1,))
+            self.store(scratch, step * self.lanes, self.load(dense, step * self.lanes))
+        with when(whole * self.lanes < size):
+            self.store(scratch, (steps(size, self.lanes) - 1) * self.lanes, self.splat(0))
+            with loop(whole * self.lanes, size) as column:
+                scratch[column] = self.get(row, column)
+
+    def write_row(self, row: Array, value: Callable[[Expr], Expr]) -> None:
+        """Fill a tensor's row, of stride 1, with the vectors `value(column)`."""
+        self.along(row.shape[0], lambda at, count: self.store(row, at, value(at), count))
+
+    def fill_row(self, scratch: Array, size: Expr, value: Expr = 0) -> None:
+        """Set the whole vectors that cover the first `size` elements in memory."""
+        row = scratch.dense_rows().view(0, (size,), (1,))
+        with loop(steps(size, self.lanes)) as step:
+            self.store(row, step * self.lanes, self.splat(value, compute_type(row.dtype)))
+
+    def product(
+        self,
+        start: Sequence[Sequence[Expr]],
+        depth: Expr,
+        scalar: Callable[[int, Expr], Expr],
+        panel: Callable[[Expr, int], Expr],
+    ) -> list[list[Expr]]:
+        """Return `start[r][c]` plus the sum over `t < depth` of `scalar(r, t) * panel(t, c)`.
+
+        The sums stay in registers, so rows x columns + columns + 1 must not exceed the target's.
+        """
+        rows, columns = range(len(start)), range(len(start[0]))
+        sums = local((len(rows), len(columns)), self.dtype)
+        for r in rows:
+            for c in columns:
+                sums[r, c] = start[r][c]
+        with loop(depth) as t:
+            vectors = [let(panel(t, c)) for c in columns]
+            for r in rows:
+                factor = let(self.splat(scalar(r, t)))
+                for c in columns:
+                    sums[r, c] = self.fma(factor, vectors[c], sums[r, c])
+        return [[let(sums[r, c]) for c in columns] for r in rows]
+
+    def store_tile(self, target: Array, vectors: Sequence[Sequence[Expr]]) -> None:
+        """Write rows of vectors, as `product` returns them, at the origin of a matrix."""
+        for r, row in enumerate(vectors):
+            for c, vector in enumerate(row):
+                self.store(target, (r, c * self.lanes), vector)
+
+    def transpose_matrix(
+        self, target: Array, source: Array, rows: Expr, columns: Expr, factor: Expr = None
+    ) -> None:
+        """Write the transpose of scratch matrix `source`, in whole squares, times `factor`."""
+        with loop(steps(rows, self.lanes)) as i, loop(steps(columns, self.lanes)) as j:
+            origin = source.moved(i * self.lanes, j * self.lanes)
+            square = [self.load(origin, (r, 0)) for r in range(self.lanes)]
+            if factor is not None:
+                square = [row * self.splat(factor) for row in square]
+            square = [[row] for row in self.transpose(square)]
+            self.store_tile(target.moved(j * self.lanes, i * self.lanes), square)
+
+    def zeros(self, rows: int, columns: int) -> list[list[Expr]]:
+        """Return a start for `product`."""
+        return [[self.splat(0)] * columns] * rows
+
+    def reduce(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Combine the lanes of one vector into a scalar."""
+        distance = self.lanes // 2
+        while distance:
+            value = let(value)
+            swapped = tirx.Shuffle([value], [lane ^ distance for lane in range(self.lanes)])
+            value = combine(value, let(swapped))
+            distance //= 2
+        return self.first_lane(value)
+
+    def first_lane(self, value: Expr) -> Expr:
+        """Return lane 0 as a scalar."""
+        return let(tirx.Shuffle([let(value)], [0]))
+
+    def dot(self, a: Array, b: Array, size: Expr) -> Expr:
+        """Return the dot product of two scratch rows that `read_row` filled."""
+        total = local((1,), self.dtype)
+        total[0] = self.splat(0)
+        with loop(steps(size, self.lanes)) as step:
+            column = let(step * self.lanes)
+            total[0] = self.fma(self.load(a, column), self.load(b, column), total[0])
+        return self.sum(total[0])
+
+    def sum(self, value: Expr) -> Expr:
+        """Add up the lanes of one vector."""
+        return self.reduce(value, lambda a, b: a + b)
+
+    def sums(self, values: Sequence[Expr]) -> Expr:
+        """Return a vector whose lane `n` is the sum of `values[n]`, given one per lane."""
+        values = [let(value) for value in values]
+        while len(values) > 1:
+            half = len(values) // 2
+            pairs = [self._exchange(values[n], values[n + half], half) for n in range(half)]
+            values = [let(low + high) for low, high in pairs]
+        return values[0]
+
+    def transpose(self, values: Sequence[Expr]) -> list[Expr]:
+        """Transpose a square of one vector per lane."""
+        result = [let(value) for value in values]
+        distance = self.lanes // 2
+        while distance:
+            for n in range(self.lanes):
+                if not n & distance:
+                    m = n + distance
+                    result[n], result[m] = self._exchange(result[n], result[m], distance)
+            distance //= 2
+        return result
+
+    def _exchange(self, a: Expr, b: Expr, distance: int) -> tuple[Expr, Expr]:
+        """Swap the odd runs of `distance` lanes in `a` with the even ones in `b`."""
+        lanes = range(self.lanes)
+        low = [self.lanes + n - distance if n & distance else n for n in lanes]
+        high = [self.lanes + n if n & distance else n + distance for n in lanes]
+        return let(tirx.Shuffle([a, b], low)), let(tirx.Shuffle([a, b], high))
+
+    def _span(self, array: Array, where: Where) -> Expr:
+        start = array.dense_rows().position(where)
+        if (count := len(where) if isinstance(where, tuple) else 1) < len(array.strides):
+            raise IndexError(
+                f"A vector runs along the last of an array's {len(array.strides)} axes, so it "
+                f"takes an index for each, got {count}. Add zeros for the start of a row."
+            )
+        return tirx.Ramp(start, index(1), self.lanes)
+
+    def _first(self, count: Expr) -> Expr:
+        return self.ramp() < self.splat(count, "int32")

@@ -1,0 +1,49 @@
+"""What the CPU's attention kernels share: how they start, and how a query's results leave."""
+
+from collections.abc import Sequence
+
+from longattn._spec.limits import MAX_HEAD_SIZE
+from longattn._spec.signatures import Signature
+from longattn._spec.signatures.attention import TOP, TOTAL
+from longattn.compiler import ir
+from longattn.compiler.cpu.program import Array, Function, index
+from longattn.compiler.ir import Expr, Variable, let
+from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.scoring import Scoring
+
+
+class CpuScoring(Scoring):
+    """Declares a kernel's arguments, and guards its scratch arrays."""
+
+    def __init__(self, function: Function, signature: Signature, dtype: str, v: Vectors) -> None:
+        a = function.declare(signature, dtype)
+        fits = ir.maximum(a.size, a.value_size) <= MAX_HEAD_SIZE
+        function.require(fits, f"head sizes must not exceed {MAX_HEAD_SIZE}")
+        super().__init__(a, v)
+        self.v, self.listed = v, ir.given(a.pointers)
+
+    def dilation(self, head: Expr) -> Expr:
+        """Return one query head's dilation."""
+        return let(index(self.a.dilations[ir.minimum(head, self.a.steps - 1)]))
+
+    def write(self, query: tuple[Expr, ...], sums: Array, softmax: Sequence[Expr]) -> None:
+        """Write a query's results. `softmax` is its top, its total, and `finish` of the two."""
+        a, v, (top, total, factor, lse) = self.a, self.v, softmax
+
+        def suspend() -> None:
+            v.write_row(a.carried_sums.at(*query), lambda d: v.load(sums, d))
+            a.carried_softmax[(*query, TOP)], a.carried_softmax[(*query, TOTAL)] = top, total
+
+        def finish() -> None:
+            # A query with no keys gets zeros even if a neighbour's values are not finite.
+            each, blind = let(v.splat(factor)), let(factor == 0)
+            v.write_row(a.out.at(*query), lambda d: ir.select(blind, 0, v.load(sums, d) * each))
+            a.lse[query] = lse
+
+        ir.branch(a.suspend != 0, suspend, finish)
+
+
+def append(found: Array, count: Variable, item: Expr, keep: Expr) -> None:
+    """Add an item to a list if `keep` holds, without a branch."""
+    found[count.value] = item
+    count.value += index(keep)

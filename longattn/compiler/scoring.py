@@ -1,0 +1,226 @@
+"""What turns the products of queries and keys into weights, and the derivatives of that.
+
+Each formula stands here once, in terms of one query and one key at their real positions. A CUDA
+thread applies it to scalars. On the CPU any operand may be a vector, of queries or of keys.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
+from longattn._spec.limits import MAX_LENGTH
+from longattn._spec.signatures.attention import END, FIRST, LABEL, TOP, TOTAL
+from longattn.compiler import ir
+from longattn.compiler.ir import Arguments, Array, Expr, Variable, cast, given, let, select, when
+
+#: Where a running maximum starts: the lowest finite float32, so that -inf minus it is no NaN.
+LOWEST = -3.4028234663852886e38
+NOWHERE = MAX_LENGTH  # Past every position.
+
+
+class Arithmetic(Protocol):
+    """What differs between back ends: `isa.vectors.Vectors`, or the module `isa.scalars`."""
+
+    def exp(self, x: Expr) -> Expr: ...
+    def log(self, x: Expr) -> Expr: ...
+    def tanh(self, x: Expr) -> Expr: ...
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr: ...
+    def rounded_product(self, a: Expr, b: Expr) -> Expr: ...
+
+
+def soft_cap(m: Arithmetic, score: Expr, cap: Expr, inverse: Expr) -> tuple[Expr, Expr]:
+    """Return the capped score and its derivative. `inverse` is `1 / cap`."""
+    ratio = m.tanh(score * inverse)
+    return m.rounded_product(ratio, cap), m.fma(ratio, ratio * -1.0, 1.0)
+
+
+def weight(m: Arithmetic, score: Expr, top: Expr) -> Expr:
+    """Return a score's weight, before it is divided by the total."""
+    return m.exp(score - top)
+
+
+def decay(m: Arithmetic, old_top: Expr, new_top: Expr) -> Expr:
+    """Return what sums of weights are multiplied by when their maximum rises, to +inf too."""
+    return let(select(old_top >= new_top, 1.0, m.exp(old_top - new_top)), "decay")
+
+
+def final_weight(m: Arithmetic, score: Expr, lse: Expr) -> Expr:
+    """Recompute a weight. Rounding must not take a huge score past its log-sum-exp."""
+    exponent = let(score - lse)
+    return m.exp(select(exponent > 0.0, 0.0, exponent))
+
+
+def score_gradient(weight: Expr, grad_weight: Expr, delta: Expr) -> Expr:
+    """The softmax's derivative, with `grad_weight` taken before dropout."""
+    return weight * (grad_weight - delta)
+
+
+def is_off(lse: Expr) -> Expr:
+    """Tell whether a query sees no key or was switched off. Its inputs must not be used."""
+    return ir.any_of(ir.equal(lse, math.inf), ir.equal(lse, -math.inf))
+
+
+def delta(a: Arguments, query: tuple[Expr, ...], dot: Expr) -> Expr:
+    """Return what `score_gradient` subtracts for a query, given its `grad_out . out`."""
+    return let(dot - _read(given(a.grad_lse), lambda: a.grad_lse[query], 0.0), "delta")
+
+
+def mix(x: Expr) -> Expr:
+    """The mixing function of `longattn._spec.dropout`."""
+    for shift, multiplier in zip((16, 15), DROPOUT_MIX, strict=True):
+        x = let(x)
+        x = (x ^ (x >> _word(shift))) * _word(multiplier)
+    x = let(x)
+    return let(x ^ (x >> _word(16)))
+
+
+class Dropout:
+    """The dropout hash of one head. Hash a query and a key once each, then ask `keeps`."""
+
+    def __init__(self, seed: Array, head: Expr, threshold: Expr) -> None:
+        """`head` is `batch * query_heads + head`, and `threshold` the int64 `floor(p * 2**32)`.
+
+        With a threshold of 0 everything is kept, and `seed` is not read.
+        """
+        self._threshold = let(_word(threshold), "threshold")
+        self.active = self._threshold != _word(0)
+        bits = _read(self.active, lambda: seed[0], cast(0, "int64"))
+        stream = _word(head) * _word(DROPOUT_STREAM)
+        self._queries = mix(_word(bits) + stream)
+        self._keys = mix(_word(bits >> cast(32, "int64")) + stream)
+
+    def query(self, position: Expr) -> Expr:
+        return mix(self._queries + _word(position))
+
+    def key(self, position: Expr) -> Expr:
+        return mix(self._keys + _word(position))
+
+    def keeps(self, query_hash: Expr, key_hash: Expr) -> Expr:
+        return mix(query_hash ^ key_hash) >= self._threshold
+
+
+class Bounds(NamedTuple):
+    """A token sees those from `low` to `high`, both included, that have its `label`. All int32."""
+
+    low: Expr
+    high: Expr
+    label: Expr
+
+    def hold(self, position: Expr, label: Expr) -> Expr:
+        """Tell whether another token is seen, without a branch."""
+        inside = let(self.low <= position) & let(position <= self.high)
+        return inside & let(ir.equal(self.label, label))
+
+
+class Scoring:
+    """The formulas that depend on a call's options. Make it before the parallel code starts."""
+
+    def __init__(self, arguments: Arguments, arithmetic: Arithmetic) -> None:
+        self.a, self.m = a, _ = arguments, arithmetic
+        self.masked, self.packed = given(a.key_mask), given(a.key_segments)
+        self.capped, self.dropping = a.softcap > 0.0, a.threshold > 0
+        group = ir.div(a.heads, ir.maximum(a.key_heads, 1))
+        self.group = let(cast(group, ir.current().index_type), "group")
+        self._inverse_cap = let(1.0 / a.softcap, "inverse_cap")
+
+    def key_rows(self, batch: Expr, key_head: Expr) -> tuple[Any, Any]:
+        """Return the keys and the values of one head. `rows.at(position)` is a token's row."""
+        return self.a.key.at(batch, key_head), self.a.value.at(batch, key_head)
+
+    def scale(self, product: Expr) -> Expr:
+        """Return a score before the cap, rounded, so that it cancels its maximum exactly."""
+        return self.m.rounded_product(product, self.a.scale)
+
+    def cap(self, score: Expr) -> tuple[Expr, Expr]:
+        """Return `soft_cap` of a scaled product, where `capped` holds."""
+        return soft_cap(self.m, score, self.a.softcap, self._inverse_cap)
+
+    def score(self, product: Expr) -> tuple[Expr, Expr]:
+        """Return a product's score, and the slope of the cap there, under any options."""
+        score = Variable(self.scale(product), name="score")
+        slope = Variable(1.0, ir.dtype_of(product), "slope")
+        with when(self.capped):
+            score.value, slope.value = self.cap(let(score.value))
+        return score.value, slope.value
+
+    def dropout(self, batch: Expr, head: Expr) -> Dropout:
+        return Dropout(self.a.seed, cast(batch, "int64") * self.a.heads + head, self.a.threshold)
+
+    def kept(self, dropout: Dropout, query: Expr, key: Expr) -> Expr:
+        """Return 0 if a pair's weight is dropped, and otherwise 1. `boost` makes up for those."""
+        lanes = ir.dtype_of(query + key).partition("x")[1:]
+        factor = Variable(1.0, "".join(("float32", *lanes)), "kept")
+        with when(self.dropping):
+            factor.value = select(dropout.keeps(dropout.query(query), dropout.key(key)), 1.0, 0.0)
+        return factor.value
+
+    def is_real(self, batch: Expr, key: Expr, wanted: Expr = True) -> Expr:
+        """Tell whether a key is wanted and is not padding. Nothing is read unless it is wanted."""
+        wanted = cast(wanted, "bool")
+        read = ir.all_of(wanted, self.masked)
+        return _read(read, lambda: self.a.key_mask[batch, key], cast(wanted, "int32")) != 0
+
+    def allows(self, batch: Expr, query: Expr, key: Expr, wanted: Expr = True) -> Expr:
+        """Tell whether a wanted pair is in one document, with a key that is not padding."""
+        a, real = self.a, let(self.is_real(batch, key, wanted))
+
+        def same() -> Expr:
+            return ir.equal(
+                a.query_segments[batch, query, LABEL], a.key_segments[batch, key, LABEL]
+            )
+
+        return _read(ir.all_of(real, self.packed), same, cast(real, "int32")) != 0
+
+    def bounds(self, batch: Expr, token: Expr, dilation: Expr, of_key: bool = False) -> Bounds:
+        """Return what the window and the documents leave of a query's keys, or a key's queries."""
+        a = self.a
+        offset, before, after, segments, others = (
+            (-a.q_offset, a.right, a.left, a.key_segments, a.queries)
+            if of_key
+            else (a.q_offset, a.left, a.right, a.query_segments, a.keys)
+        )
+        centre, step = cast(token + offset, "int64"), cast(dilation, "int64")
+        low = Variable(ir.clamp(centre - before * step, 0, NOWHERE), "int32", "low")
+        high = Variable(ir.clamp(centre + after * step, -1, others - 1), "int32", "high")
+        label = Variable(0, "int32", "label")
+        with when(ir.all_of(self.packed, token >= 0)):
+            segment = segments.at(batch, token)
+            label.value = segment[LABEL]
+            low.value = ir.maximum(low.value, segment[FIRST])
+            high.value = ir.minimum(high.value, segment[END] - 1)
+        return Bounds(let(low.value), let(high.value), let(label.value))
+
+    @property
+    def resumes(self) -> Expr:
+        """Whether the softmax and the sums go on from where another launch left them."""
+        return ir.all_of(given(self.a.carried_sums), ir.equal(self.a.suspend, 0))
+
+    def start(self, query: tuple[Expr, Expr, Expr]) -> tuple[Expr, Expr]:
+        """Return the maximum and the total weight with which a query's softmax starts."""
+        a, top, total = self.a, Variable(LOWEST, name="top"), Variable(0.0, name="total")
+        with when(given(a.sinks)):
+            sink = let(a.sinks[query[1]], "sink")
+            top.value = ir.maximum(sink, LOWEST)
+            total.value = select(sink >= LOWEST, 1.0, select(sink < LOWEST, 0.0, sink))  # Or NaN.
+        with when(self.resumes):
+            top.value, total.value = (a.carried_softmax[(*query, field)] for field in (TOP, TOTAL))
+        return top.value, total.value
+
+    def finish(self, top: Expr, total: Expr) -> tuple[Expr, Expr]:
+        """Return the factor from a query's sums to its output, and its log-sum-exp."""
+        total = let(total, "total")
+        factor = select(ir.equal(total, 0.0), 0.0, self.a.boost / total)
+        return let(factor, "factor"), let(top + self.m.log(total), "lse")
+
+
+def _word(value: Expr) -> Expr:
+    return cast(value, "uint32")
+
+
+def _read(condition: Expr, load: Callable[[], Expr], otherwise: Expr) -> Expr:
+    """Return `load()` if the condition holds. If not, no memory is touched."""
+    result = Variable(otherwise, ir.dtype_of(otherwise))
+    with when(condition):
+        result.value = load()
+    return result.value

@@ -1,0 +1,57 @@
+"""What torch's tools ask of the attention operators: their cost, and how ranks may share them."""
+
+from typing import Any
+
+import torch
+
+from longattn.ops._backends.interface import Traversal
+from longattn.ops._call import Options
+from longattn.ops._sharding import PARTIAL, Split
+
+_PER_QUERY = ("query", "out", "lse", "grad_out", "grad_lse")
+_PER_TOKEN = ("key_mask", "global_mask", "query_ids", "key_ids")
+
+
+def pairs(query: Any, key: Any, traversal: Traversal, options: Options) -> int:
+    """Count the pairs of a query and a key in the pattern. Masks hold data, and do not count."""
+    (batch, heads, queries, _), keys = query.shape, key.shape[2]
+    left, right, dilation, offset, block_size, adjacency = traversal
+    if adjacency is not None:
+        copies = heads if _serves_all_heads(query, traversal) else 1
+        return batch * copies * adjacency.indices.shape[0] * (block_size or 1) ** 2
+    offset += keys - queries if options.from_end else 0
+
+    def up_to(side: int, step: int) -> int:
+        """Count the pairs whose key lies at most `side` steps after its query."""
+        ends = offset + side * step, offset + side * step - keys
+        first, past = (_triangle(end + queries, step) - _triangle(end, step) for end in ends)
+        return first - past
+
+    each = [up_to(right, step) - up_to(-left - 1, step) for step in dilation]
+    return batch * (heads // len(dilation)) * sum(each)
+
+
+def splits(query: Any, key: Any, traversal: Traversal, backward: bool) -> list[Split]:
+    """Share by batch, or by head where all heads have one pattern and groups stay whole."""
+    results, key_heads = 3 if backward else 2, key.shape[1]
+    found = [Split((0,) * results, dict.fromkeys((*_PER_QUERY, "key", "value", *_PER_TOKEN), 0))]
+    if len(traversal.dilation) > 1 or not _serves_all_heads(query, traversal):
+        return found
+    by_head = dict.fromkeys(_PER_QUERY, 1) | {"sinks": 0}
+    if key_heads == query.shape[1] or key_heads % query.mesh.size() == 0:
+        found.append(Split((1,) * results, by_head | {"key": 1, "value": 1}))
+    elif key_heads == 1:
+        found.append(Split((1, PARTIAL, PARTIAL) if backward else (1, 1), by_head))
+    return found
+
+
+def _serves_all_heads(query: Any, traversal: Traversal) -> bool:
+    adjacency, size = traversal.adjacency, traversal.block_size or 1
+    return adjacency is None or adjacency.pointers.shape[0] == -(-query.shape[2] // size) + 1
+
+
+def _triangle(count: int, step: int) -> int:
+    """Return the sum of `x // step + 1` over `0 <= x < count`."""
+    count = torch.sym_max(count, 0)
+    whole = count // step
+    return whole * (whole + 1) // 2 * step + (whole + 1) * (count % step)

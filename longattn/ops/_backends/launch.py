@@ -1,0 +1,49 @@
+"""Calls a kernel with arguments by name, in the order that its signature gives."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from longattn import runtime
+from longattn._spec.signatures import ELEMENT, Signature
+
+#: A kernel's arguments by name. Absent optional ones are left out, and others are ignored.
+Arguments = dict[str, Any]
+
+
+def launch(
+    signature: Signature,
+    dtype: torch.dtype,
+    device: torch.device | None,
+    arguments: Arguments,
+    suffix: str = "",
+) -> None:
+    """Run one kernel, of the CPU if there is no device.
+
+    Its generated launcher checks ranks, sizes, dtypes and devices. On CUDA it also sizes the grid,
+    switches to the tensors' device and uses torch's current stream.
+    """
+    name, absent = plan(signature, dtype, device, suffix)
+    runtime.kernel(name, device)(*signature.pack(absent | arguments))
+
+
+@functools.cache
+def plan(
+    signature: Signature, dtype: torch.dtype, device: torch.device | None, suffix: str
+) -> tuple[str, dict[str, Tensor]]:
+    """Return the kernel's name, and stand-ins for its optional tensors.
+
+    They have no memory, so any stream and any graph may share them.
+    """
+    absent = {
+        name: torch.empty(
+            (0, *(size if isinstance(size, int) else 1 for size in shape[1:])),
+            dtype=dtype if kind == ELEMENT else getattr(torch, kind),
+            device=device or "cpu",
+        )
+        for name, kind, shape, _, optional in signature.arguments
+        if optional
+    }
+    return f"{signature.name}_{str(dtype).removeprefix('torch.')}{suffix}", absent

@@ -1,0 +1,157 @@
+"""`attention` under `torch.jit.trace`, `FlopCounterMode` and DTensor, and its cached plans."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import oracle
+from support.children import run_python
+from torch.utils.flop_counter import FlopCounterMode
+
+import longattn
+from longattn import BlockSparse, Graph, Window
+
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
+
+
+def with_masks(queries, keys, batch=1):
+    tokens = torch.randint(4, (batch, keys), generator=torch.Generator().manual_seed(keys))
+    return (*oracle.inputs(queries, keys, batch=batch), tokens)
+
+
+def masked(query, key, value, tokens):
+    options = {"key_mask": tokens > 0, "global_mask": tokens == 1, "segment_ids": tokens % 2}
+    return longattn.attention(query, key, value, Window(5, 3), **options)
+
+
+@pytest.mark.parametrize("sizes", [(1, 60), (7, 7), (30, 90, 2)], ids=str)
+def test_a_trace_serves_other_sizes(sizes):
+    traced, inputs = torch.jit.trace(masked, with_masks(2, 40)), with_masks(*sizes)
+    query = inputs[0].requires_grad_()
+    ours, expected = traced(*inputs), masked(*inputs)
+    assert torch.equal(ours, expected)
+    assert torch.equal(*(torch.autograd.grad(x.sum(), query)[0] for x in (ours, expected)))
+
+
+def test_a_trace_repeats_the_checks():
+    traced, (query, key, value, tokens) = (
+        torch.jit.trace(masked, with_masks(2, 40)),
+        with_masks(2, 9),
+    )
+    with pytest.raises(RuntimeError, match=r"key_mask must have shape \(batch, keys\)"):
+        traced(query, key, value, tokens.repeat(1, 2))
+    with pytest.raises(RuntimeError, match="key heads that divide"):
+        traced(query[:, :1].expand(-1, 3, -1, -1), key, value, tokens)
+
+
+@pytest.mark.parametrize("name", ["q_offset", "scale", "softcap"])
+def test_a_trace_refuses_another_value_of_a_number_made_from_sizes(name):
+    def attend(query, key, value):
+        number = key.shape[2] - 5 if name == "q_offset" else key.shape[2] ** -0.5
+        return longattn.attention(query, key, value, Window(5, 3), **{name: number})
+
+    traced = torch.jit.trace(attend, oracle.inputs(2, 40))
+    inputs = oracle.inputs(2, 40, seed=1)
+    torch.testing.assert_close(traced(*inputs), attend(*inputs))
+    with pytest.raises(RuntimeError, match=f"torch.jit.trace fixed {name}"):
+        traced(*oracle.inputs(2, 50))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        Window(5, 3),
+        Window(None, 0),
+        Window(4, None, [2, 7]),
+        Graph(torch.arange(60).view(20, 3) % 30),
+        BlockSparse(torch.rand(2, 3, generator=torch.Generator().manual_seed(0)) < 0.7, 10),
+        BlockSparse(torch.rand(2, 2, 3, generator=torch.Generator().manual_seed(0)) < 0.7, 10),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("q_offset", [None, -9, 25])
+def test_flops_count_the_pairs_of_the_pattern(pattern, q_offset):
+    leaves = [x.requires_grad_() for x in oracle.inputs(20, 30, batch=3, value_size=5)]
+    pairs = oracle.visible(pattern, (3, 2, 20, 30), q_offset=q_offset).sum()
+    with FlopCounterMode(display=False) as forward:
+        out = longattn.attention(*leaves, pattern, q_offset=q_offset)
+    with FlopCounterMode(display=False) as backward:
+        out.sum().backward()
+    assert forward.get_total_flops() == 2 * pairs * (16 + 5)
+    assert backward.get_total_flops() == 2 * pairs * (3 * 16 + 2 * 5)
+
+
+def test_a_plan_serves_only_its_own_call():
+    query, key, value = oracle.inputs(9)
+    calls = [(Window(2, 2), {}), (Window(2, 1), {}), (Window(2, 2, 2), {})]
+    calls += [(Window(2, 2), {name: 1}) for name in ("q_offset", "scale", "softcap")]
+    for pattern, options in calls * 2:
+        oracle.check(query, key, value, pattern, **options)
+        oracle.check(query.mT.contiguous().mT, key, value, pattern, backward=False, **options)
+    for options in {"q_offset": 1.0}, {"scale": True}:
+        with pytest.raises(TypeError):
+            longattn.attention(query, key, value, Window(2, 2), **options)
+    with pytest.raises(TypeError, match="all float32"):
+        longattn.attention(query, key.half(), value, Window(2, 2))
+
+
+def test_an_edited_mask_is_noticed_in_the_backward_pass():
+    query, key, value = oracle.inputs(9)
+    real = torch.ones(1, 9, dtype=torch.bool)
+    out = longattn.attention(query.requires_grad_(), key, value, Window(2, 2), key_mask=real)
+    real[0, 3] = False
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_ranks_share_a_call_by_batch_or_by_head(tmp_path):
+    child = run_python(__file__, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    assert child.stdout.count("All agree.") == 2
+
+
+def check_sharing(mesh, pattern, heads, key_heads, axis, stays_split):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def step(query, key, value, sinks):
+        out = longattn.attention(query, key, value, pattern, key_mask=real, sinks=sinks)
+        return out, *torch.autograd.grad(out.sin().sum(), (query, key, value, sinks))
+
+    real = torch.arange(12) < torch.tensor([[12], [5], [9]])
+    whole = [
+        *oracle.inputs(12, batch=3, heads=heads, key_heads=key_heads),
+        torch.arange(1.0 * heads),
+    ]
+    keys = Shard(axis) if key_heads > 1 or axis != 1 else Replicate()
+    placements = Shard(axis), keys, keys, Replicate()
+    shared = [distribute_tensor(x, mesh, [p]) for x, p in zip(whole, placements, strict=True)]
+    got, expected = (step(*(x.requires_grad_() for x in each)) for each in (shared, whole))
+    torch.testing.assert_close([x.full_tensor() for x in got], list(expected))
+    assert (got[0].placements == (Shard(axis),)) == stays_split, (pattern, heads, key_heads, axis)
+
+
+def run_rank(rank, folder):
+    from torch.distributed.tensor import init_device_mesh
+
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    mesh, window = init_device_mesh("cpu", (2,)), Window(3, 1)
+    layouts = torch.rand(2, 3, 3, generator=torch.Generator().manual_seed(0)) < 0.6
+    for case in (
+        (window, 2, 2, 0, True),
+        (window, 3, 3, 1, True),
+        (window, 4, 2, 1, True),
+        (window, 4, 1, 1, True),
+        (window, 6, 3, 1, False),
+        (window, 2, 2, 2, False),
+        (Window(3, 1, [1, 2]), 2, 2, 1, False),
+        (BlockSparse(layouts[0], 4), 2, 2, 1, True),
+        (BlockSparse(layouts, 4), 2, 2, 1, False),
+    ):
+        check_sharing(mesh, *case)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("All agree.", flush=True)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(run_rank, (sys.argv[1],), 2)

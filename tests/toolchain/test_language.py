@@ -1,0 +1,101 @@
+"""The kernels' language refuses what would give wrong numbers, and says each formula once."""
+
+import pytest
+
+from longattn._spec.targets import CPU_TARGETS
+from longattn.compiler import ir, scoring
+from longattn.compiler.build.sources import load_generator
+from longattn.compiler.cpu.program import Function, Workspace, index
+from longattn.compiler.cpu.vector import Vectors
+from longattn.compiler.cuda import primitives as cu
+from longattn.compiler.kernels import cpu_catalogue, cuda_catalogue
+
+TARGET = CPU_TARGETS[-1]
+V = Vectors(TARGET)
+
+
+def on_the_cpu(body):
+    with Function("f") as function:
+        body(function.tensor("x", "float32", ("rows", "columns")))
+    return function.result
+
+
+def on_cuda(body):
+    with cu.Definition("f") as kernel:
+        x = cu.tensor("x", cu.sizes("rows columns"), "float32")
+        kernel.launch(1, 32)
+        body(x)
+    return kernel.function
+
+
+def columns_of(array):
+    return array.view(0, array.shape[::-1], array.strides[::-1])
+
+
+@pytest.mark.parametrize(
+    ("build", "body"),
+    [
+        (on_the_cpu, lambda x: x[0, 0, 0]),
+        (on_the_cpu, lambda x: x.at(0).__setitem__((0, 0), 1.0)),
+        (on_the_cpu, lambda x: V.load(x, (0, 0, 0))),
+        (on_the_cpu, lambda x: V.store(x.at(0), (0, 0), V.splat(0))),
+        (on_cuda, lambda x: x[0, 0, 0]),
+        (on_cuda, lambda x: x.at(0).load_vector((0, 0), 4)),
+    ],
+)
+def test_too_many_indices(build, body):
+    with pytest.raises(IndexError, match="takes as many indices at most"):
+        build(body)
+
+
+def test_a_vector_needs_an_index_for_each_axis():
+    with pytest.raises(IndexError, match="an index for each, got 1"):
+        on_the_cpu(lambda x: V.load(x, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "body"),
+    [
+        (on_the_cpu, lambda x: V.load(columns_of(Workspace().array((8, 8))), (0, 0))),
+        (on_the_cpu, lambda x: V.load(x.view(0, (9,), (x.strides[1] * index(2),)), 0)),
+        (on_cuda, lambda x: columns_of(cu.shared((8, 8), "float32")).load_vector((0, 0), 4)),
+    ],
+)
+def test_a_vector_across_a_stride_does_not_build(build, body):
+    with pytest.raises(ValueError, match="the last stride must be 1"):
+        build(body)
+
+
+@pytest.mark.parametrize(
+    ("build", "body"),
+    [(on_the_cpu, lambda x: V.load(x.at(1), 0)), (on_cuda, lambda x: x.load_vector((1, 0), 4))],
+)
+def test_an_argument_that_is_read_by_vectors_has_its_stride_checked(build, body):
+    rule = "x is read or written by vectors"
+    assert rule in build(body).script()
+    assert rule not in build(lambda x: ir.let(x[1, 0])).script()
+
+
+def test_outside_a_kernel():
+    with pytest.raises(RuntimeError, match="No kernel is being built"):
+        ir.loop(3)
+
+
+def test_one_edit_changes_the_soft_cap_of_every_attention_kernel(monkeypatch):
+    marker = 0.8125
+
+    def another_cap(m, score, cap, inverse):
+        return score * marker, score * 0.0 + marker
+
+    monkeypatch.setattr(scoring, "soft_cap", another_cap)
+    kernels = [(kernel, [TARGET]) for kernel in cpu_catalogue.kernels(TARGET)]
+    kernels += [(kernel, []) for kernel in cuda_catalogue.kernels()]
+    changed = 0
+    for kernel, target in kernels:
+        attends = kernel.name.startswith(("tiled", "gather")) and "statistics" not in kernel.name
+        if attends and kernel.name.endswith(("_float32", "_float32_32")):
+            generate = load_generator(kernel.generator)
+            text = generate(kernel.name, *target, **kernel.options, **kernel.tile).script()
+            assert str(marker) in text and "tanh" not in text, kernel.name
+            changed += 1
+    assert changed == 5 + 6
