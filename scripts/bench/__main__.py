@@ -2,8 +2,9 @@
 
 import argparse
 import sys
+from pathlib import Path
 
-from harness import catalogue, report, store
+from harness import against, catalogue, report, store
 from harness.process import KEEP_FREED_PAGES, ChildError, in_child
 
 
@@ -14,7 +15,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="small sizes; nothing is stored")
     parser.add_argument("--stored", action="store_true", help="print stored results, run nothing")
     parser.add_argument("--publish", action="store_true", help="then rewrite the figures in docs/")
+    parser.add_argument(
+        "--against", type=Path, metavar="WHEEL", help="race another longattn, and not the peers"
+    )
     options = parser.parse_args()
+    if options.against and not (options.suites and options.against.is_file()):
+        parser.error("--against takes a wheel of longattn, and needs the names of suites.")
     known = catalogue.suites()
     if unknown := [name for name in options.suites if name not in known]:
         parser.error(f"no suite is called {unknown[0]!r}. Choose from: {', '.join(known)}.")
@@ -46,6 +52,11 @@ def main() -> None:
     if options.list:
         for name, suite in suites.items():
             print(f"{name:21}{suite.device:6}{suite.summary}")
+        return
+    if options.against:
+        for name in options.suites:
+            print(f"\n== {name}", flush=True)
+            against.race_wheel(name, options.against, options.quick)
         return
     if not options.stored:
         names = options.suites or [name for name, suite in suites.items() if suite.device == "cpu"]

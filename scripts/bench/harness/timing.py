@@ -75,7 +75,7 @@ def time_calls(
     while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
         for name in active:
             repeats = max(1, int(MIN_SAMPLE_SECONDS / best[name]))
-            best[name] = min(best[name], _sample(calls[name], repeats, device))
+            best[name] = min(best[name], sample(calls[name], repeats, device))
         rounds += 1
         if rounds >= MIN_ROUNDS:
             active = _still_in_the_race(best, active)
@@ -104,7 +104,7 @@ def _still_in_the_race(best: Mapping[Key, float], active: list[Key]) -> list[Key
     return [name for name in active if best[name] <= max(HOPELESS * runner_up, 0.1)]
 
 
-def _sample(call: Call, repeats: int, device: torch.device) -> float:
+def sample(call: Call, repeats: int, device: torch.device) -> float:
     _synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):

@@ -20,7 +20,7 @@ def run(quick: bool) -> Iterator[Figure]:
         yield from variations(peers.random_inputs(length), backward)
         yield one_head(peers.random_inputs(length, heads=1), backward)
         yield short_lengths(SHORT_LENGTHS[: 2 if quick else None], backward)
-    yield tiny_call()
+        yield tiny_call(backward)
 
 
 def variations(inputs: list[Tensor], backward: bool) -> Iterator[Figure]:
@@ -80,9 +80,7 @@ def short_lengths(lengths: tuple[int, ...], backward: bool) -> Figure:
     )
 
 
-def tiny_call() -> Figure:
-    times = peers.race_dense(length=8, window=2, backward=False, heads=1)
-    detail = f"{peers.DENSE} {duration(times[peers.DENSE])}"
-    return amount(
-        "Tiny call: 1 head, 8 tokens, window 2", times[OURS] * 1e6, "µs", detail, at_most=30
-    )
+def tiny_call(backward: bool) -> Figure:
+    times = peers.race_dense(length=8, window=2, backward=backward, heads=1)
+    case = f"1 head of 8 tokens against masked SDPA, {peers.pass_name(backward)}"
+    return cost(case, times[OURS], times[peers.DENSE], at_most=1.5 if backward else 1)

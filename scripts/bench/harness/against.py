@@ -1,0 +1,107 @@
+"""Race this longattn against another wheel, on every call of ours that a suite times.
+
+Two versions cannot share a process, so each runs the suite in its own, and they take turns.
+"""
+
+import importlib
+import math
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import harness
+from harness import timing
+from harness.figures import OURS
+from harness.process import KEEP_FREED_PAGES, in_child
+
+#: Seconds of turns for each call. Peers and memory are left out, so a suite is soon done.
+_SECONDS = 2.5
+
+
+def race_wheel(suite: str, wheel: Path, quick: bool) -> None:
+    """Print each call's time, and its ratio to the wheel's."""
+    ours, theirs = multiprocessing.Pipe()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, KEEP_FREED_PAGES):
+        zipfile.ZipFile(wheel).extractall(folder)
+
+        def run(pipe: Connection, package: str | None) -> None:
+            with pipe:  # Closing it ends the other side, should this one fail.
+                in_child(_run_suite, suite, quick, pipe, package, environment={})
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(run, (ours, theirs), (None, folder)))
+
+
+def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -> None:
+    if package:
+        sys.path.insert(0, package)
+        os.environ.pop("LONGATTN_KERNELS", None)
+    lines: list[str] = []
+
+    def time_calls(calls: Mapping[Any, timing.Call], **_: Any) -> dict[Any, float]:
+        for name in [OURS] if OURS in calls else filter(lambda x: _is_ours(calls[x]), calls):
+            if package:
+                _follow(calls[name], pipe)
+            else:
+                now, then = _lead(calls[name], pipe, 0 if quick else _SECONDS)
+                lines.append(f"{now / then:5.2f}x the time  {harness.duration(now):>9}  {name}")
+        return dict.fromkeys(calls, 1.0)
+
+    stand_ins: dict[str, Callable[..., Any]] = {
+        "race": time_calls,
+        "time_calls": time_calls,
+        "fastest": lambda variants, **_: next(iter(variants)),
+        "check_agreement": lambda *_, **__: None,
+        "peak_memory": lambda *_: 1,
+        "peak_memories": lambda _, cases: [1] * len(cases),
+    }
+    vars(harness).update(stand_ins)
+    torch.manual_seed(0)
+    for result in importlib.import_module(f"suites.{suite}").run(quick):
+        if lines:
+            print(getattr(result, "case", None) or result.title, *lines, sep="\n  ", flush=True)
+            lines.clear()
+
+
+def _is_ours(call: timing.Call) -> bool:
+    from longattn import runtime
+
+    with mock.patch.object(runtime, "kernel", wraps=runtime.kernel) as kernel:
+        call()
+    return kernel.called
+
+
+def _lead(call: timing.Call, pipe: Connection, seconds: float) -> tuple[float, float]:
+    """Return the best time of this side's call, and of the other's."""
+    pipe.recv()
+    ours, theirs, rounds, deadline = math.inf, math.inf, 0, time.perf_counter() + seconds
+    while rounds <= timing.MIN_ROUNDS or time.perf_counter() < deadline:
+        repeats, rounds = max(1, int(timing.MIN_SAMPLE_SECONDS / ours)), rounds + 1
+        ours = min(ours, _turn(call, repeats))
+        pipe.send(repeats)
+        theirs = min(theirs, pipe.recv())
+    pipe.send(0)
+    return ours, theirs
+
+
+def _follow(call: timing.Call, pipe: Connection) -> None:
+    pipe.send("ready")
+    while repeats := pipe.recv():
+        pipe.send(_turn(call, repeats))
+
+
+def _turn(call: timing.Call, repeats: int) -> float:
+    """The other side's threads spin for some milliseconds after its turn, so wait for them."""
+    time.sleep(0.01)
+    return min(timing.sample(call, repeats, torch.device("cpu")) for _ in range(1 + (repeats > 1)))
