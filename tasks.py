@@ -6,7 +6,7 @@ from pathlib import Path
 from invoke.context import Context
 from invoke.tasks import task
 
-from devtasks import building, engines, host, paths, requirements, testing, venvs
+from devtasks import building, engines, gpu_pack, host, paths, requirements, testing, venvs
 from devtasks import repro as reproducibility
 
 #: With any default but None, invoke would not collect a repeated flag in a list.
@@ -149,6 +149,17 @@ def test(
         testing.run_on_gpu(stage)
     else:
         testing.run_groups(stage, groups)
+
+
+@task(help=_ENGINE | _WHEEL | {"python": "The version of Python on the GPU's machine."})
+def pack_gpu(
+    c: Context, engine: str | None = None, wheel: str | None = None, python: str = "3.12"
+) -> None:
+    """Write one archive with all that the GPU stage needs on a machine with no network."""
+    gpu_pack.check_version(python)
+    archive = gpu_pack.write(building.current_wheel(engine, wheel), python, host.DIST)
+    host.say(f"wrote {archive}, {archive.stat().st_size / 2**20:.0f} MiB. On the GPU's machine:")
+    host.say(f"tar xf {archive.name} && python {gpu_pack.COMMAND} --output results --budget 570")
 
 
 @task(iterable=["target", "only"], help=_ENGINE | _SELECTION)

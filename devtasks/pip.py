@@ -47,6 +47,7 @@ class Python:
 
     executable: str | Path = sys.executable
     image_machine: str | None = None  # Stand in for an image's Python, on this processor.
+    image_version: str = IMAGE_PYTHON
 
     def download(self, folder: Path) -> list[str | Path]:
         """Return the start of pip's arguments."""
@@ -54,12 +55,12 @@ class Python:
             return ["download", "--dest", folder]
         tags = [f"manylinux_2_{minor}" for minor in range(_IMAGE_GLIBC_MINOR, 4, -1)]
         platforms = [f"--platform={tag}_{self.image_machine}" for tag in (*tags, "manylinux2014")]
-        return ["download", "--dest", folder, f"--python-version={IMAGE_PYTHON}", *platforms]
+        return ["download", "--dest", folder, f"--python-version={self.image_version}", *platforms]
 
     def pip(self, arguments: Sequence[str | Path]) -> None:
         start = ["-m", "pip"]
         if self.image_machine:
-            start = ["-c", _AS_IMAGE, f"{IMAGE_PYTHON}.2", self.image_machine]
+            start = ["-c", _AS_IMAGE, f"{self.image_version}.2", self.image_machine]
         flags = ["--only-binary=:all:", "--disable-pip-version-check"]
         flags += ["--quiet", "--progress-bar=off"] * (not sys.stdout.isatty())
         result = subprocess.run(
@@ -82,6 +83,6 @@ class Python:
 
     def __str__(self) -> str:
         if self.image_machine:
-            return f"the image's Python {IMAGE_PYTHON} on {self.image_machine}"
+            return f"the image's Python {self.image_version} on {self.image_machine}"
         version = subprocess.check_output([self.executable, "--version"], text=True).strip()
         return f"{version} on {platform.machine()} with {' '.join(platform.libc_ver())}"

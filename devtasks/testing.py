@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import time
 import zipfile
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from devtasks import building, host, venvs
+from devtasks import building, gpu_pack, host, venvs
 from devtasks.engines import Engine, Environment, Runtime
 from longattn.compiler.build.cache import FOLDER_VARIABLE
 from longattn.compiler.build.wheel import KERNELS
@@ -78,7 +79,16 @@ def _integration(stage: Stage) -> int:
 
 
 def _emulated(stage: Stage) -> int:
-    return _with_toolchain_and_torch(stage, *_OTHER_GROUPS, "--device=emulated")
+    """The GPU stage as a GPU's machine gets it, on the simulated device."""
+    if stage.arguments:
+        return _with_toolchain_and_torch(stage, "--device=emulated")
+    with tempfile.TemporaryDirectory(prefix="longattn-") as name:
+        archive = gpu_pack.write(stage.wheel, "{}.{}".format(*sys.version_info), Path(name))
+        host.check(["tar", "xf", archive], "Check the free space in TMPDIR.", Path(name))
+        variables = {FOLDER_VARIABLE: str(building.cache_folder())}
+        return venvs.develop().run(
+            ["python", gpu_pack.COMMAND, "--simulate"], Path(name), variables
+        )
 
 
 def _with_toolchain_and_torch(stage: Stage, *selection: str) -> int:

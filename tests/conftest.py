@@ -1,6 +1,7 @@
 """Options and fixtures that every group of tests shares. The toolchain has no torch to import."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ def pytest_configure(config):
     if config.getoption("--device") != "cpu":
         from support.device_run import DeviceRun
 
-        config.pluginmanager.register(DeviceRun(), "device_run")
+        config.pluginmanager.register(DeviceRun(Path(__file__).resolve().parent), "device_run")
 
 
 @pytest.fixture(scope="session")

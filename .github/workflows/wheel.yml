@@ -22,7 +22,7 @@ jobs:
           path: build/cache
           key: kernels-${{ hashFiles('longattn/**', 'docker/toolchain.lock') }}
           restore-keys: kernels-
-      - run: scripts/dev test --engine docker --group toolchain --group wheel
+      - run: scripts/dev test --engine docker --group toolchain --group wheel --group emulated
       - uses: actions/upload-artifact@v4
         with:
           name: wheel

@@ -5,6 +5,7 @@ Each function returns an `Attention` for one length, with `window` keys on each 
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -82,7 +83,7 @@ def chunked_sdpa(length: int, window: int, like: Tensor, block: int) -> Attentio
     return attention
 
 
-def compiled_flex(mask: BlockMask) -> Attention:
+def compiled_flex(mask: BlockMask, **options: Any) -> Attention:
     """FlexAttention under torch.compile. On the CPU it needs a C++ compiler.
 
     It has no CPU backward. Do not try: after the error, later calls take seconds each.
@@ -90,10 +91,10 @@ def compiled_flex(mask: BlockMask) -> Attention:
     # Past its limit, torch.compile would leave the peer to run uncompiled.
     torch._dynamo.config.recompile_limit = 256
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return functools.partial(compiled, block_mask=mask)
+    return functools.partial(compiled, block_mask=mask, **options)
 
 
-def flex(length: int, window: int, like: Tensor, block: int) -> Attention:
+def flex(length: int, window: int, like: Tensor, block: int, **options: Any) -> Attention:
     """The block mask is made from the blocks' distances, as the stock builder is quadratic."""
     index = torch.arange(length // block, device=like.device)
     distance = (index[:, None] - index).abs() * block
@@ -110,7 +111,7 @@ def flex(length: int, window: int, like: Tensor, block: int) -> Attention:
         BLOCK_SIZE=block,
         mask_mod=lambda batch, head, query, key: _in_window(query, key, window),
     )
-    return compiled_flex(mask)
+    return compiled_flex(mask, **options)
 
 
 def sliding_chunks(window: int) -> Attention:

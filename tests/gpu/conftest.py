@@ -1,4 +1,4 @@
-"""These tests need a GPU, so any other run deselects them. `scripts/gpu-stage` runs them."""
+"""These tests need a GPU or the simulated device, so a run on the CPU deselects them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What only hardware shows: repeatability, streams, graphs and several devices."""
+"""What matters only on a GPU: repeatability, waits, streams, graphs and several devices."""
 
 import pytest
 import torch
@@ -6,22 +6,22 @@ from support.steps import CASES, Workload, assert_same_bits, seeded_step
 
 import longattn
 
-LENGTH = 3000
+LENGTH, SIMULATED_LENGTH = 3000, 150
 _ABOUT_100_MS = 200_000_000  # In GPU clock cycles.
 
 
 @pytest.fixture(params=CASES, ids=str)
 def workload(request, device):
     """It has run once, so its pattern is on the device and its kernels are loaded."""
-    workload = Workload(*request.param, device, LENGTH)
+    workload = Workload(*request.param, device, LENGTH if device == "cuda" else SIMULATED_LENGTH)
     workload.step()
     torch.cuda.synchronize()
     return workload
 
 
-def test_every_run_gives_the_same_bits(workload):
+def test_every_run_gives_the_same_bits(workload, device):
     expected = seeded_step(workload)
-    for _ in range(20):
+    for _ in range(20 if device == "cuda" else 2):  # The simulator has three schedules.
         assert_same_bits(seeded_step(workload), expected)
 
 
@@ -40,12 +40,21 @@ def test_a_side_stream_orders_the_kernels(workload):
     assert_same_bits(results, expected)
 
 
-def test_no_call_synchronises(workload):
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+def test_no_call_synchronises(workload, no_waiting):
+    with no_waiting():
         workload.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("wait", ["x.sum().item()", "x.cpu()", "x[x > 0]", "x.new_tensor([1])"])
+def test_a_wait_would_be_noticed(wait, device, no_waiting):
+    x = torch.ones(3, device=device)
+    with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
+        eval(wait, {"x": x})
+
+
+def test_a_tensor_on_the_host_would_be_noticed(device):
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(3, device=device) + torch.ones(3)
 
 
 def test_a_captured_graph_follows_its_inputs(workload):

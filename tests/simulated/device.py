@@ -20,6 +20,8 @@ from longattn.ops import _backends
 from longattn.runtime import _loader
 
 NAME = "simulated"
+#: If set, it is called with the `simulator.Launch` of each launch, bank conflicts included.
+report = None
 _turns = Counter()
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -32,6 +34,7 @@ def install():
     torch._register_device_module(NAME, _device_module())
     _aten.impl("convolution_overrideable", _via_host(torch.convolution), "PrivateUse1")
     _aten.impl("convolution_backward_overrideable", _via_host(_convolution_backward), "PrivateUse1")
+    _aten.impl("histc", _via_host(_histogram), "PrivateUse1")
     torch.Tensor.is_cuda = property(lambda x: x.device.type == NAME)
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.synchronize = lambda device=None: None
@@ -69,7 +72,9 @@ def _call(name, *arguments):
     """A kernel's calls take turns among the schedules."""
     schedule = simulator.SCHEDULES[_turns[name] % len(simulator.SCHEDULES)]
     _turns[name] += 1
-    outcome = library().call(name, *map(_on_host, arguments), schedule=schedule)
+    outcome = library().call(name, *map(_on_host, arguments), schedule=schedule, count=bool(report))
+    for launch in outcome.launches if report else ():
+        report(launch)
     return outcome.result
 
 
@@ -82,7 +87,7 @@ def _on_host(argument):
 
 
 def _via_host(function):
-    """For the operators that torch leaves to each device, and so never hands to a fallback."""
+    """For the operators that the fallback to the CPU's own does not serve."""
 
     def on_device(*arguments):
         results = function(*map(_on_host, arguments))
@@ -93,6 +98,11 @@ def _via_host(function):
 
 def _convolution_backward(grad, x, weight, *options):
     return torch.ops.aten.convolution_backward(grad, x, weight, grad.shape[1:2], *options)
+
+
+def _histogram(x, *options):
+    """Of integers, too, as on CUDA."""
+    return x.double().histc(*options).to(x.dtype)
 
 
 def _device_module():

@@ -8,7 +8,10 @@ from simulated import device
 
 #: Tests that take a device but cannot run on this one. A GPU runs all of them.
 NOT_RUN = {
-    "*/test_streams.py::*": "streams, captured graphs and a second GPU",
+    "*::test_a_side_stream_*": "a side stream",
+    "*::test_a_captured_graph_*": "captured graphs",
+    "*::test_the_tensors_device_need_not_*": "a second GPU",
+    "*::test_more_batch_items_than_*": "70,000 batch items, which would take a minute",
     "*/test_large.py::*": "tensors of more than 2**31 elements, which would take hours",
     "*transformer_encoder[[]*-True-[ni]*": "nested tensors, for which torch has no kernels here",
     "*/test_traces.py::test_longformer*": "indexing by tensors in TorchScript, which fails here",
@@ -28,6 +31,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line("The CUDA kernels were simulated, not run on a GPU. NOT RUN:")
+    terminalreporter.write_line("The CUDA kernels were simulated, not run on a GPU.")
     for what in [*NOT_RUN.values(), "opcheck's test of how autograd is registered"]:
-        terminalreporter.write_line(f"  {what}")
+        terminalreporter.write_line(f"NOT RUN: {what}")

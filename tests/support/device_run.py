@@ -15,17 +15,17 @@ from longattn import runtime
 from longattn._spec.targets import CUDA
 from longattn.runtime import _loader
 
-TESTS = Path(__file__).resolve().parents[1]
 _OTHER_GROUPS = {"toolchain", "integration"}
 _TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\bdevice\b", re.MULTILINE)
 _NARROWING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--last-failed"}
 
 
 class DeviceRun:
-    def __init__(self):
+    def __init__(self, tests):
+        self._tests = tests  # The folder of all of them.
         self.launches = Counter()  # Of the whole run, which under pytest-xdist is not this process.
         self._recent = Counter()
-        self._lines, self._problems = [], []
+        self._lines, self.problems = [], []
 
     def pytest_sessionstart(self, session):
         find = runtime.kernel
@@ -41,7 +41,7 @@ class DeviceRun:
 
     def pytest_ignore_collect(self, collection_path):
         """The other files may import what a GPU's machine lacks."""
-        if collection_path.parent == TESTS and collection_path.name in _OTHER_GROUPS:
+        if collection_path.parent == self._tests and collection_path.name in _OTHER_GROUPS:
             return True
         if collection_path.match("test_*.py"):
             return not _TAKES_A_DEVICE.search(collection_path.read_text()) or None
@@ -63,7 +63,7 @@ class DeviceRun:
     def pytest_runtest_logreport(self, report):
         self.launches.update(getattr(report, "kernels", {}))
         if report.skipped:
-            self._problems.append(f"{report.nodeid} was skipped")
+            self.problems.append(f"{report.nodeid} was skipped")
 
     pytest_collectreport = pytest_runtest_logreport
 
@@ -76,16 +76,18 @@ class DeviceRun:
             f"{self.launches.total()} launches of {len(kernels) - len(missing)} "
             f"of the {len(kernels)} CUDA kernels"
         )
-        why = _narrowing(session.config) or (session.exitstatus and "the run did not pass")
+        why = _narrowing(session.config, self._tests) or (
+            session.exitstatus and "the run did not pass"
+        )
         if missing and why:
             self._lines.append(f"NOT CHECKED that every kernel is launched, because {why}")
         elif missing:
-            self._problems.append(f"no test launched {', '.join(missing)}")
-        if self._problems and session.exitstatus == pytest.ExitCode.OK:
+            self.problems.append(f"no test launched {', '.join(missing)}")
+        if self.problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter):
-        for line in [*self._lines, *(f"FAILED: {problem}" for problem in self._problems)]:
+        for line in [*self._lines, *(f"FAILED: {problem}" for problem in self.problems)]:
             terminalreporter.write_line(line)
 
 
@@ -100,11 +102,11 @@ def built_kernels():
     return set(library.kernels if library else ())
 
 
-def _narrowing(config):
+def _narrowing(config, tests):
     """Say how the command line leaves tests out, if it does. Other arguments change nothing."""
     for option, flag in _NARROWING.items():
         if config.getoption(option, None):
             return f"{flag} picks some tests"
-    if not any(TESTS.is_relative_to(Path(argument).resolve()) for argument in config.args):
+    if not any(tests.is_relative_to(Path(argument).resolve()) for argument in config.args):
         return "the paths pick some tests"
     return None

@@ -1,0 +1,67 @@
+"""Models of transformers on the device, against their own attention on the CPU."""
+
+import pytest
+import torch
+import transformers as tf
+from support import models
+from support.models import assert_same, padded_batch, results
+
+#: The other layers, too, now add in another order.
+TOLERANCE = 1e-4
+
+
+def moved(tensors, device):
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def assert_same_step(ours, reference, batch, device):
+    real = batch.get("attention_mask") if not reference.config.is_encoder_decoder else None
+    ours.to(device).tie_weights()  # A move to the simulated device unties them.
+    actual = results(ours, moved(batch, device), real)
+    assert_same(moved(actual, "cpu"), results(reference, batch, real), TOLERANCE)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", [*models.DECODERS, "modernbert", "bert"])
+def test_a_padded_batch(family, side, device):
+    assert_same_step(*models.ours_and_eager(family), padded_batch([23, 9, 2], side), device)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_packed_documents(family, device):
+    positions = torch.cat([torch.arange(length) for length in (7, 1, 12, 3)])[None]
+    batch = {"input_ids": models.tokens(*positions.shape), "position_ids": positions}
+    assert_same_step(*models.ours_and_eager(family, use_cache=False), batch, device)
+
+
+@pytest.mark.parametrize("cache", [{}, {"cache_implementation": "static"}], ids=str)
+@pytest.mark.parametrize("family", models.DECODERS)
+def test_greedy_generation(family, cache, device):
+    def logits(model, device):
+        options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        batch = moved(padded_batch((11, 4), "left"), device)
+        made = model.to(device).generate(**batch, **cache, **options, disable_compile=True)
+        return torch.stack(made.logits).cpu()
+
+    ours, eager = models.ours_and_eager(family, tf.AutoModelForCausalLM)
+    assert_same(logits(ours, device), logits(eager, "cpu"), TOLERANCE)
+
+
+@pytest.mark.parametrize("global_tokens", [[], [0, 5]], ids=str)
+@pytest.mark.parametrize("family", ["longformer", "led"])
+def test_a_patched_model(family, global_tokens, device):
+    batch = padded_batch([27, 18, 11], "right")
+    batch["global_attention_mask"] = torch.zeros_like(batch["input_ids"])
+    batch["global_attention_mask"][1:, global_tokens] = 1
+    if family == "led":
+        batch["decoder_input_ids"] = models.tokens(3, 5)
+    assert_same_step(*models.patched_and_stock(family), batch, device)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "modernbert"])
+def test_bfloat16_is_as_close_to_float32_as_eager_is(family, device):
+    ours, eager = models.ours_and_eager(family)
+    ids = models.tokens(2, 40)
+    exact = eager(ids)[0]
+    actual, plain = (x.to(device, torch.bfloat16)(ids.to(device))[0].cpu() for x in (ours, eager))
+    assert (actual - exact).norm() <= 2 * (plain - exact).norm()
