@@ -59,6 +59,12 @@ _PLAIN = (
     ("bfe", INTEGER, "T T u32 u32", "extract_field(a, b, c)"),
     ("bfi", BITS, "T T T u32 u32", "insert_field(a, b, c, d)"),
     ("prmt", "b32", "T T T T", "permute_bytes(a, b, c)"),
+    *(
+        (f"{name}.{a}32", f"{b}32", "T T T T", f"c + dot_product<{a}{bits}, {b}8>(a, b >> {shift})")
+        for name, bits, shift in (("dp4a", 8, 0), ("dp2a.lo", 16, 0), ("dp2a.hi", 16, 16))
+        for a in "su"
+        for b in "su"
+    ),
     ("testp.finite", "f32|f64", "pred T", "__builtin_isfinite(a)"),
     ("testp.infinite", "f32|f64", "pred T", "__builtin_isinf(a)"),
     ("testp.number", "f32|f64", "pred T", "a == a"),

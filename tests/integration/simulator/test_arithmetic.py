@@ -6,6 +6,7 @@ NVIDIA's maths library is long runs of bit tricks, so a misread instruction show
 import math
 import operator
 import random
+import struct
 
 import pytest
 import torch
@@ -29,6 +30,13 @@ WIDE, HALVES = ["float", "double"], ["__half", "__nv_bfloat16"]
 
 def truncated(a, b):
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def dot(first, a, second, b):
+    left, right = (
+        struct.unpack(f, struct.pack("I", x % 2**32)) for f, x in ((first, a), (second, b))
+    )
+    return sum(map(operator.mul, left, right))
 
 
 def saturated(x, dtype):
@@ -117,6 +125,9 @@ INTEGER_CASES = [
     ("__funnelshift_rc(a, b, b & 63)", ["uint32_t"], lambda a, b: (b << 32 | a) >> min(b & 63, 32)),
     ("__byte_perm(a, b, 0x5432)", ["uint32_t"], lambda a, b: (b << 32 | a) >> 16),
     ("__sad(a, b, 1)", ["int32_t"], lambda a, b: abs(a - b) + 1),
+    ("__dp4a(a, b, a)", ["int32_t"], lambda a, b: a + dot("4b", a, "4b", b)),
+    ("__dp4a(a, b, a)", ["uint32_t"], lambda a, b: a + dot("4B", a, "4B", b)),
+    ("__dp2a_hi(a, b, 0)", ["int32_t"], lambda a, b: dot("2h", a, "xx2b", b)),
     ("double(a >> 12)", _32 + _64, lambda a, b: a >> 12),
 ]
 

@@ -78,7 +78,7 @@ KERNEL strided(float* x, float* out, int stride) {
   __syncwarp();
   out[blockIdx.x * 32 + threadIdx.x] = staged[(threadIdx.x ^ 1) * stride];
 }
-KERNEL unknown(int* x) { x[0] = __dp4a(x[1], x[2], 0); }
+KERNEL unknown(int* x) { x[0] = __match_any_sync(ALL, x[1]); }
 """
 LANES = torch.arange(32)
 
@@ -167,5 +167,5 @@ def test_counts_bank_conflicts_bytes_and_blocks(stride, ways, module):
 
 
 def test_an_unknown_instruction_is_named(module, x):
-    with pytest.raises(simulator.Unsupported, match=r"instruction dp4a\.s32\.s32 .* unknown uses"):
+    with pytest.raises(simulator.Unsupported, match=r"instruction match\.any\S+ .* unknown uses"):
         programs.launch(module, "unknown", x)

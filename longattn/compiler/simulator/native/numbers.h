@@ -159,6 +159,13 @@ INLINE u32 permute_bytes(u32 a, u32 b, u32 selector) {
   return result;
 }
 
+// The sum of the products of a's parts with b's lowest bytes.
+template <class Part, class Byte> INLINE u32 dot_product(u32 a, u32 b) {
+  u32 sum = 0;
+  for (u32 i = 0; i < 4 / sizeof(Part); ++i) sum += Part(a >> i * kBits<Part>) * Byte(b >> 8 * i);
+  return sum;
+}
+
 INLINE u32 truth_table(u32 a, u32 b, u32 c, u32 table) {
   u32 result = 0;
   for (int row = 0; row < 8; ++row) {
