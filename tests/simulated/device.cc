@@ -22,13 +22,25 @@ using std::optional;
 const Device kDevice(kPrivateUse1, 0);
 const DispatchKeySet kKeys(DispatchKey::PrivateUse1);
 // The host must read the device's values to know these operators' results, or their sizes.
-const std::set<std::string> kWaiting = {
-    "aten::_local_scalar_dense", "aten::equal", "aten::nonzero", "aten::masked_select",
-    "aten::bincount", "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"};
+const std::set<std::string> kWaiting = {"aten::_local_scalar_dense",
+                                        "aten::equal",
+                                        "aten::nonzero",
+                                        "aten::masked_select",
+                                        "aten::bincount",
+                                        "aten::_unique2",
+                                        "aten::unique_dim",
+                                        "aten::unique_consecutive"};
 // These only describe memory, so the CPU's code serves as it is.
-const char* const kLayoutOperators[] = {
-    "as_strided", "view", "unfold", "_reshape_alias", "view_as_real", "view_as_complex",
-    "is_set_to", "set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor"};
+const char* const kLayoutOperators[] = {"as_strided",
+                                        "view",
+                                        "unfold",
+                                        "_reshape_alias",
+                                        "view_as_real",
+                                        "view_as_complex",
+                                        "is_set_to",
+                                        "set_.source_Storage",
+                                        "set_.source_Storage_storage_offset",
+                                        "set_.source_Tensor"};
 
 thread_local int fallback_depth;  // The fallback's own copies are no part of the model.
 
@@ -46,7 +58,9 @@ struct : c10::Allocator {
     if (bytes && bytes < kHuge) memset(data, 0xFF, bytes);
     return {data, data, free, kDevice};
   }
-  void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    memcpy(to, from, bytes);
+  }
 } allocator;
 
 Tensor host_view(const Tensor& x) {
@@ -118,7 +132,9 @@ template <c10::BoxedKernel::BoxedKernelFunction* kFunction> torch::CppFunction b
 struct Guard : c10::impl::NoOpDeviceGuardImpl<kPrivateUse1> {
   Device getDevice() const override { return kDevice; }
   Device exchangeDevice(Device) const override { return kDevice; }
-  c10::Stream getStream(Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
+  c10::Stream getStream(Device) const noexcept override {
+    return c10::Stream(c10::Stream::DEFAULT, kDevice);
+  }
   c10::Stream getDefaultStream(Device) const override { return getStream(kDevice); }
   c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(kDevice); }
   void record(void**, const c10::Stream&, const DeviceIndex, const c10::EventFlag) const override {}

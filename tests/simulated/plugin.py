@@ -14,7 +14,6 @@ NOT_RUN = {
     "*::test_more_batch_items_than_*": "70,000 batch items, which would take a minute",
     "*/test_large.py::*": "tensors of more than 2**31 elements, which would take hours",
     "*transformer_encoder[[]*-True-[ni]*": "nested tensors, for which torch has no kernels here",
-    "*/test_traces.py::test_longformer*": "indexing by tensors in TorchScript, which fails here",
 }
 
 

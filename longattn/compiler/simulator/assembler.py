@@ -104,7 +104,10 @@ class _Assembler:
     def _place_table(self, variable: ptx.Variable) -> None:
         size = variable.item_bytes
         values = (ptx.number(value).to_bytes(8, "little")[:size] for value in variable.values)
-        table = Table(variable.size, b"".join(values))
+        try:
+            table = Table(variable.size, b"".join(values))
+        except ValueError:
+            raise self._unknown(variable.name, "values") from None
         self.program.tables.append(table)
         self.names[variable.name] = _Name(0, "", table.region.begin)
 

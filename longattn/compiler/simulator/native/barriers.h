@@ -8,11 +8,17 @@ static void warp_barrier(const Issue& x) { clocks[x.warp.index].of[x.warp.index]
 enum class Reduction { none, popc, all, any };
 
 struct Barrier {
-  struct Waiter { int warp; Row* result; Reduction reduction; };
+  struct Waiter {
+    int warp;
+    Row* result;
+    Reduction reduction;
+  };
   List<Waiter> waiters;
   const u32* first_arrival;
   u32 arrived_warps, votes, voters;
   Clock clock;
+
+  void reset() { waiters.size = arrived_warps = votes = voters = 0; }
 };
 constexpr u32 kBarriers = 16;
 static Barrier barriers[kBarriers];
@@ -29,7 +35,7 @@ static void open_barrier(Barrier& barrier) {
                                            : barrier.votes > 0;
     }
   }
-  barrier.waiters.size = barrier.arrived_warps = barrier.votes = barrier.voters = 0;
+  barrier.reset();
 }
 
 // Operands: the barrier and perhaps a count of threads, between a reduction's result and predicate.
@@ -47,7 +53,8 @@ static void block_barrier(const Issue& x, bool aligned, bool waits, Reduction re
     barrier.voters += __builtin_popcount(x.active);
   }
   release(x.warp.index, barrier.clock);
-  if ((x.warp.at_barrier = waits)) barrier.waiters.add({x.warp.index, &x.row(0), reduction});
+  x.warp.at_barrier = waits;
+  if (waits) barrier.waiters.add({x.warp.index, &x.row(0), reduction});
   const u32 expected = counted ? x.uniform(reduces + 1) / kLanes : warp_count;
   if (barrier.arrived_warps == expected) open_barrier(barrier);
 }
@@ -61,7 +68,9 @@ struct Mbarrier {
 static List<Mbarrier> mbarriers;
 static u32 failed_polls;  // Since an mbarrier last changed.
 
-static int agent_of(const Mbarrier& barrier) { return kFirstMbarrier + (&barrier - mbarriers.items); }
+static int agent_of(const Mbarrier& barrier) {
+  return kFirstMbarrier + (&barrier - mbarriers.items);
+}
 
 static Mbarrier& mbarrier_at(u32 address) {
   for (Mbarrier& barrier : mbarriers) {
@@ -71,12 +80,16 @@ static Mbarrier& mbarrier_at(u32 address) {
 }
 
 static void advance(Mbarrier& barrier, s64 arrivals, s64 bytes) {
-  barrier.awaited_arrivals -= arrivals, barrier.awaited_bytes -= bytes, failed_polls = 0;
+  barrier.awaited_arrivals -= arrivals;
+  barrier.awaited_bytes -= bytes;
+  failed_polls = 0;
   if (barrier.awaited_arrivals < 0) fail("an mbarrier got more arrivals than it expects");
   if (barrier.awaited_arrivals || barrier.awaited_bytes) return;
   barrier.arriving.of[agent_of(barrier)] = tick();
   barrier.completed = barrier.arriving;
-  barrier.awaited_arrivals = barrier.count, barrier.refused_warps = 0, ++barrier.phase;
+  barrier.awaited_arrivals = barrier.count;
+  barrier.refused_warps = 0;
+  ++barrier.phase;
 }
 
 static void init_mbarrier(const Issue& x) {
@@ -118,7 +131,8 @@ static void poll_mbarrier(const Issue& x) {
   barrier.refused_warps |= 1u << x.warp.index;
   const bool over = !refused && (barrier.phase ^ x.uniform(1 + kAddressWords)) & 1;
   x.each([&](int lane) {
-    if (u32(x.address(1, lane)) != barrier.address) fail("the simulator has a warp wait for one mbarrier at a time");
+    if (u32(x.address(1, lane)) != barrier.address)
+      fail("the simulator has a warp wait for one mbarrier at a time");
     x.set<pred>(0, lane, over);
   });
   if (over) clock.learn(barrier.completed);

@@ -15,18 +15,20 @@ static InFlight products[kMaxWarps];
 template <class T>
 void read_lines(const Issue& x, u64 descriptor, u32 first, bool transposed, f32 (*lines)[16]) {
   auto field = [&](int bit) -> u32 { return (descriptor >> bit & 0x3FFF) << 4; };
-  const u32 start = field(0), leading = field(16), stride = field(32), width = 256 >> (descriptor >> 62);
+  const u32 start = field(0), leading = field(16), stride = field(32),
+            width = 256 >> (descriptor >> 62);
   if (width == 256 || descriptor >> 49 & 7) {
     fail("the simulator knows only wgmma descriptors with a swizzle and no base offset");
   }
   for (u32 piece = 0; piece < 16; ++piece) {
     // A piece is 8 elements of one line or, if transposed, one element of each line.
     const u32 line = first + (transposed ? 0 : piece / 2), k = transposed ? piece : piece % 2 * 8;
-    const u32 offset = transposed
-        ? 2 * line % width + 2 * line / width * leading + k % 8 * width + k / 8 * stride
-        : line / 8 * stride + line % 8 * width + 2 * k;
+    const u32 offset =
+        transposed ? 2 * line % width + 2 * line / width * leading + k % 8 * width + k / 8 * stride
+                   : line / 8 * stride + line % 8 * width + 2 * k;
     const char* from = products[x.warp.index].begin(swizzled(start + offset, width), 16, false);
-    for (int i = 0; i < 8; ++i) (transposed ? lines[i][k] : lines[piece / 2][k + i]) = element<T>(from, i);
+    for (int i = 0; i < 8; ++i)
+      (transposed ? lines[i][k] : lines[piece / 2][k + i]) = element<T>(from, i);
   }
 }
 
@@ -40,7 +42,8 @@ template <class T, int N> void wgmma(const Issue& x) {
   alignas(32) f32 a[16][16], columns[8][16];
   if (in_registers) read_left<T>(x, kLeft, a);
   for (int row = 0; row < 16 && !in_registers; row += 8) {
-    read_lines<T>(x, x.uniform<u64>(kLeft), x.warp.index % 4 * 16 + row, x.uniform(right + 4), a + row);
+    read_lines<T>(x, x.uniform<u64>(kLeft), x.warp.index % 4 * 16 + row, x.uniform(right + 4),
+                  a + row);
   }
   const f32 sign = x.uniform<s32>(right + 2) * x.uniform<s32>(right + 3);
   for (int tile = 0; tile < N / 8; ++tile) {
@@ -78,7 +81,8 @@ u32 copy_box(const Issue& x, int lane, int map_operand, u32 corner, Piece piece)
     bool inside = true;
     for (u32 axis = 0, rest = offset / map.item_bytes; axis < kRank; rest /= map.box[axis++]) {
       const u32 index = x.get<s32>(map_operand + kAddressWords + axis, lane) + rest % map.box[axis];
-      inside &= index < map.shape[axis], address += index * map.strides[axis];
+      inside &= index < map.shape[axis];
+      address += index * map.strides[axis];
     }
     if (kLoads) memset(near, 0, map.item_bytes);
     if (!inside) continue;

@@ -60,7 +60,8 @@ template <Shuffle kMode> void shuffle(const Issue& x) {
     // What an absent lane gives is undefined. All ones is NaN in every format.
     values.lane[lane] = x.active >> source & 1 ? x.row(2).lane[source] : ~0u;
   }
-  x.write(x.row(0), values), x.write(x.row(1), in_range);
+  x.write(x.row(0), values);
+  x.write(x.row(1), in_range);
 }
 
 // The operation gets the members whose predicate holds, and all the members.
@@ -78,7 +79,8 @@ template <class T, class Operation> void reduce(const Issue& x, Operation operat
   x.set_all<T>(0, [&](int lane) {
     const Mask members = x.get<u32>(2, lane) & x.active;
     if (members && members != known) {
-      total = x.get<T>(1, __builtin_ctz(known = members));
+      known = members;
+      total = x.get<T>(1, __builtin_ctz(members));
       for (Mask left = members; left &= left - 1;) {
         total = operation(total, x.get<T>(1, __builtin_ctz(left)), 0, 0);
       }

@@ -16,7 +16,9 @@ using Stamp = u64;  // Who touched a cell of memory, and when: see races.h.
 // Global memory that a kernel may touch: a tensor, or several that overlap.
 struct Region {
   u64 begin, bytes;
-  struct Cell { Stamp write, read; }* cells;
+  struct Cell {
+    Stamp write, read;
+  }* cells;
   const u8* exists;  // For each cell, whether it is an element. Null if all are.
   s32 cell_shift, argument;
 };
@@ -28,7 +30,7 @@ struct Counts {
 
 struct Launch {
   const u32* code;
-  const u32* constants;  // Pairs of a row and its value.
+  const u32* constants;      // Pairs of a row and its value.
   const u32* shared_arrays;  // Pairs of a first address and a size.
   const char* parameters;
   const Region* regions;
@@ -46,13 +48,22 @@ struct Launch {
 };
 
 // One register of every lane. A 64-bit register is two rows, the low halves first.
-struct alignas(64) Row { u32 lane[kLanes]; };
+struct alignas(64) Row {
+  u32 lane[kLanes];
+};
 
 // The rows that every kernel starts with, as assembler.py names them.
 enum FixedRow {
-  kZero, kThreadIndex, kBlockSize = kThreadIndex + 3, kBlockIndex = kBlockSize + 3,
-  kGridSize = kBlockIndex + 3, kLaneIndex = kGridSize + 3, kWarpIndex, kLowerLanes,
-  kDynamicSharedBytes, kCarry,
+  kZero,
+  kThreadIndex,
+  kBlockSize = kThreadIndex + 3,
+  kBlockIndex = kBlockSize + 3,
+  kGridSize = kBlockIndex + 3,
+  kLaneIndex = kGridSize + 3,
+  kWarpIndex,
+  kLowerLanes,
+  kDynamicSharedBytes,
+  kCarry,
 };
 
 // An array that grows. There is no C++ library here: zig would take a minute to build its own.
@@ -61,16 +72,22 @@ template <class T> struct List {
   size_t size, capacity;
   void resize(size_t count) {
     if (count > capacity) {
-      T* larger = static_cast<T*>(aligned_alloc(64, ((capacity = 2 * count) * sizeof(T) | 63) + 1));
+      capacity = 2 * count;
+      T* larger = static_cast<T*>(aligned_alloc(64, (capacity * sizeof(T) + 63) / 64 * 64));
       if (size) memcpy(larger, items, size * sizeof(T));
-      free(items), items = larger;
+      free(items);
+      items = larger;
     }
     size = count;
   }
-  void add(const T& item) { resize(size + 1), items[size - 1] = item; }
+  void add(const T& item) {
+    resize(size + 1);
+    items[size - 1] = item;
+  }
   template <class Test> void remove_if(Test test) {
     size_t kept = 0;
-    for (const T& item : *this) if (!test(item)) items[kept++] = item;
+    for (const T& item : *this)
+      if (!test(item)) items[kept++] = item;
     size = kept;
   }
   T* begin() { return items; }
@@ -158,7 +175,8 @@ struct Issue {
     Row low, high;
     for (int lane = 0; lane < kLanes; ++lane) {
       const u64 bits = encode<T>(value(lane));
-      low.lane[lane] = bits, high.lane[lane] = bits >> 32;
+      low.lane[lane] = bits;
+      high.lane[lane] = bits >> 32;
     }
     write(row(operand), low);
     if (sizeof(T) == 8) write((&row(operand))[1], high);

@@ -50,7 +50,8 @@ template <class T, int K> INLINE void read_left(const Issue& x, int first, f32 (
   for (int i = 0; i < 2 * K / kWidth; ++i) {
     const int top = i % 2 * 8, left = i / 2 * kWidth;
     for (int r = 0; r < 8; ++r) {
-      for (int c = 0; c < kWidth; ++c) a[top + r][left + c] = element<T>(&x.row(first + i), r * kWidth + c);
+      for (int c = 0; c < kWidth; ++c)
+        a[top + r][left + c] = element<T>(&x.row(first + i), r * kWidth + c);
     }
   }
 }
@@ -58,7 +59,8 @@ template <class T, int K> INLINE void read_left(const Issue& x, int first, f32 (
 // Adds a times b to the 16 by 8 sums in four registers, and puts them in four others. Those hold
 // the even and the odd columns of the upper rows, and then of the lower rows.
 template <int K>
-INLINE void multiply_add(const Issue& x, int to, int from, const f32 (&a)[16][K], const Floats (&b)[K]) {
+INLINE void multiply_add(const Issue& x, int to, int from, const f32 (&a)[16][K],
+                         const Floats (&b)[K]) {
   using Four = f32 __attribute__((ext_vector_type(4)));
   Four sums[4][8];
   for (int i = 0; i < 4; ++i) memcpy(sums[i], &x.row(from + i), sizeof(Row));
@@ -69,7 +71,8 @@ INLINE void multiply_add(const Issue& x, int to, int from, const f32 (&a)[16][K]
       for (int r = 0; r < 8; ++r) rows[r] += a[8 * half + r][k] * b[k];
     }
     for (int r = 0; r < 8; ++r) {
-      sums[2 * half][r] += rows[r].even, sums[2 * half + 1][r] += rows[r].odd;
+      sums[2 * half][r] += rows[r].even;
+      sums[2 * half + 1][r] += rows[r].odd;
     }
   }
   for (int i = 0; i < 4; ++i) memcpy(&x.row(to + i), sums[i], sizeof(Row));

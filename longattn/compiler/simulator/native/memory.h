@@ -4,11 +4,14 @@
 
 enum class Space { global, shared, local, param, generic };
 // A generic address outside global memory has its space in its top bits.
-constexpr u64 window(Space space) { return space == Space::global ? 0 : (0xFFF0 + u64(space)) << 48; }
+constexpr u64 window(Space space) {
+  return space == Space::global ? 0 : (0xFFF0 + u64(space)) << 48;
+}
 
 // Whether an address means another place to each thread.
 template <Space kSpace> INLINE bool is_private(u64 address) {
-  return kSpace == Space::local || (kSpace == Space::generic && (address ^ window(Space::local)) >> 48 == 0);
+  return kSpace == Space::local ||
+         (kSpace == Space::generic && (address ^ window(Space::local)) >> 48 == 0);
 }
 
 struct Access {
@@ -62,7 +65,8 @@ INLINE void touch_shared_cells(u32 first, u32 count, Access access) {
   const Stamp synchronised = clocks[warp].of[warp], whole_warp = stamp_of_agent(warp);
   Stamp* reads = shared_reads[warp] + first;
   for (u32 i = 0; i < count; ++i) {
-    const bool alone = (s64(reads[i] & ~kAsync) < s64(synchronised)) | !((reads[i] ^ access.stamp) & kWho);
+    const bool alone =
+        (s64(reads[i] & ~kAsync) < s64(synchronised)) | !((reads[i] ^ access.stamp) & kWho);
     reads[i] = alone ? access.stamp : whole_warp;
   }
 }

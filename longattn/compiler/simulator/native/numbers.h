@@ -14,10 +14,18 @@ using s64 = int64_t;
 using f32 = float;
 using f64 = double;
 // These only name a format. Their values are computed as floats and bools.
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-struct tf32 { u32 bits; };
-struct pred { u32 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct tf32 {
+  u32 bits;
+};
+struct pred {
+  u32 bits;
+};
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -88,8 +96,8 @@ template <class Half> INLINE f32 round_toward(f64 x, int direction) {
   return decode<Half>(outward ? bits + (excess < 0) : bits - (excess > 0));
 }
 
-template <class T> INLINE T flush(T x, T smallest) {
-  return __builtin_elementwise_abs(x) < smallest ? __builtin_elementwise_copysign(T(0), x) : x;
+template <class T> INLINE T flush(T x, f64 smallest) {
+  return __builtin_elementwise_abs(x) < T(smallest) ? __builtin_elementwise_copysign(T(0), x) : x;
 }
 template <class T> INLINE T saturate(T x) { return x > 0 ? least<T>(x, 1) : 0; }
 
@@ -136,8 +144,10 @@ template <class T> INLINE T shift_right(T a, u32 count) {
 INLINE u64 low_bits(u32 count) { return shift_left<u64>(1, count) - 1; }
 
 template <class T> INLINE T extract_field(T a, u32 first, u32 count) {
-  const u64 field = shift_right(a, first & 255) & low_bits(count &= 255);
-  const bool negative = kLeast<T> && count && shift_right(a, (first & 255) + count - 1) & 1;
+  first &= 255;
+  count &= 255;
+  const u64 field = shift_right(a, first) & low_bits(count);
+  const bool negative = kLeast<T> && count && shift_right(a, first + count - 1) & 1;
   return negative ? field | ~low_bits(count) : field;
 }
 template <class T> INLINE T insert_field(T field, T into, u32 first, u32 count) {

@@ -56,11 +56,13 @@ static Path take_path(Warp& warp) {
 }
 
 static Mask lanes_needed(Flow flow, const Issue& x, bool has_waited) {
+  if (flow == Flow::poll) return 0;
   if (flow == Flow::warp) return kAllLanes;
   if (flow == Flow::barrier) return x.warp.launched;
   if (flow == Flow::converge) return has_waited ? 0 : x.warp.alive;
   Mask members = 0;
-  for (int l = 0; l < kLanes; ++l) members |= x.active >> l & 1 ? x.get<u32>(x.operand_count - 1, l) : 0;
+  for (int l = 0; l < kLanes; ++l)
+    members |= x.active >> l & 1 ? x.get<u32>(x.operand_count - 1, l) : 0;
   return members & x.warp.alive;
 }
 
@@ -74,10 +76,14 @@ static bool follow(Warp& warp, const Path path) {
   for (const u32 *at = path.at, *next; at != others; at = next) {
     const Instruction& instruction = instruction_at(at);
     const auto [execute, flow] = forms[instruction.form];
-    x.operands = instruction.operands, x.operand_count = instruction.operand_count;
+    x.operands = instruction.operands;
+    x.operand_count = instruction.operand_count;
     next = x.operands + x.operand_count;
     x.active = path.lanes;
-    if (const u32 guard = instruction.guard) x.active &= true_lanes(x.rows[guard / 2]) ^ -(guard & 1);
+    if (const u32 guard = instruction.guard) {
+      const Mask holds = true_lanes(x.rows[guard / 2]);
+      x.active &= guard & 1 ? ~holds : holds;
+    }
     launch.statement = instruction.statement;
     ++launch.counts.instructions;
     if (!x.active) continue;
@@ -93,7 +99,7 @@ static bool follow(Warp& warp, const Path path) {
     } else if (flow == Flow::exit) {
       warp.alive &= ~x.active;
       for (Path& other : warp.paths) other.waiting = false;
-    } else if (flow != Flow::poll && lanes_needed(flow, x, path.waiting && at == path.at) & ~x.active) {
+    } else if (lanes_needed(flow, x, path.waiting && at == path.at) & ~x.active) {
       --launch.counts.instructions;
       add_path(warp, at, x.active, true);
     } else {
@@ -114,13 +120,15 @@ static u64 common_divisor(u64 a, u64 b) { return b ? common_divisor(b, a % b) : 
 // Schedule 0 is ascending and 1 descending. Any other number seeds a new order each time.
 struct Order {
   static inline u64 random;
-  u64 count, step, first;
+  u64 count, step = 1, first = 0;
 
-  Order(u64 count) : count(count), step(launch.schedule ? count - 1 : 1), first(launch.schedule ? step : 0) {
+  Order(u64 count) : count(count) {
+    if (launch.schedule == 1) first = step = count - 1;
     if (launch.schedule < 2) return;
     auto draw = [&] { return ((random = random * 6364136223846793005u + 1) >> 20) % count; };
     first = draw();
-    do step = draw(); while (common_divisor(count, step) != 1);
+    do step = draw();
+    while (common_divisor(count, step) != 1);
   }
   u64 operator[](u64 i) const { return (first + (unsigned __int128)i * step) % count; }
 };
@@ -135,9 +143,7 @@ static void begin_block() {
   for (u32 i = 0; i < launch.shared_array_count; ++i) {
     memset(shared + launch.shared_arrays[2 * i], 0xFF, launch.shared_arrays[2 * i + 1]);
   }
-  for (Barrier& barrier : barriers) {
-    barrier.waiters.size = barrier.arrived_warps = barrier.votes = barrier.voters = 0;
-  }
+  for (Barrier& barrier : barriers) barrier.reset();
   mbarriers.size = failed_polls = 0;
   for (int thread = 0; thread < warp_count * kLanes; ++thread) {
     copies[thread].pieces.size = box_stores[thread].pieces.size = 0;
@@ -145,7 +151,8 @@ static void begin_block() {
   for (Warp* warp = warps; warp < warps + warp_count; ++warp) {
     for (int i = 0; i < 3; ++i) fill(warp->rows.items[kBlockIndex + i], launch.block_index[i]);
     if (warp->local.size) memset(warp->local.items, 0xFF, warp->local.size);
-    warp->alive = warp->launched, warp->at_barrier = false;
+    warp->alive = warp->launched;
+    warp->at_barrier = false;
     warp->paths.size = products[warp->index].pieces.size = 0;
     clocks[warp->index].of[warp->index] = now;
     add_path(*warp, launch.code, warp->launched);
@@ -176,18 +183,22 @@ static void prepare_warp(Warp& warp, u32 threads) {
   warp.index = &warp - warps;
   warp.launched = low_bits(least<u32>(threads - warp.index * kLanes, kLanes));
   warp.rows.size = warp.local.size = 0;
-  warp.rows.resize(launch.rows), warp.local.resize(kLanes * launch.local_bytes);
+  warp.rows.resize(launch.rows);
+  warp.local.resize(kLanes * launch.local_bytes);
   Row* rows = warp.rows.items;
   for (u32 i = 0; i < launch.constant_count; ++i) {
     fill(rows[launch.constants[2 * i]], launch.constants[2 * i + 1]);
   }
-  fill(rows[kZero], 0), fill(rows[kWarpIndex], warp.index);
+  fill(rows[kZero], 0);
+  fill(rows[kWarpIndex], warp.index);
   fill(rows[kDynamicSharedBytes], launch.dynamic_shared_bytes);
   for (int lane = 0; lane < kLanes; ++lane) {
-    rows[kLaneIndex].lane[lane] = lane, rows[kLowerLanes].lane[lane] = low_bits(lane);
+    rows[kLaneIndex].lane[lane] = lane;
+    rows[kLowerLanes].lane[lane] = low_bits(lane);
     for (u32 i = 0, rest = warp.index * kLanes + lane; i < 3; rest /= launch.block[i++]) {
       rows[kThreadIndex + i].lane[lane] = rest % launch.block[i];
-      rows[kBlockSize + i].lane[lane] = launch.block[i], rows[kGridSize + i].lane[lane] = launch.grid[i];
+      rows[kBlockSize + i].lane[lane] = launch.block[i];
+      rows[kGridSize + i].lane[lane] = launch.grid[i];
     }
   }
 }

@@ -11,7 +11,7 @@ template <Space kSpace, class T, int kCount> void load(const Issue& x, Stamp fla
   const char* from = nullptr;
   int repeats = 0;
   x.each([&](int lane) {
-    // Once two lanes have read a place, more of them change none of its stamps. Its bytes count once.
+    // Once two lanes have read a place, more change none of its stamps. Its bytes count once.
     repeats = from && addresses[lane] == last && !is_private<kSpace>(last) ? repeats + 1 : 0;
     last = addresses[lane];
     if (repeats == 1 && kSpace == Space::global) launch.counts.bytes_read -= kCount * sizeof(T);
@@ -39,8 +39,8 @@ void atomic(const Issue& x, Operation operation) {
     constexpr int kValue = kAddress + kAddressWords;
     u64 old = 0;
     memcpy(&old, at, sizeof(T));
-    const u64 bits = encode<T>(
-        operation(decode<T>(old), x.get<T>(kValue, lane), x.get<C>(kValue + 1, lane), 0));
+    const u64 bits =
+        encode<T>(operation(decode<T>(old), x.get<T>(kValue, lane), x.get<C>(kValue + 1, lane), 0));
     memcpy(at, &bits, sizeof(T));
     if (kAddress) x.set<T>(0, lane, old);
   });
@@ -49,13 +49,16 @@ void atomic(const Issue& x, Operation operation) {
 // A thread's asynchronous accesses to shared memory, in the groups that it commits and waits for.
 // Their bytes move at once, but any other access to them fails until the wait.
 struct InFlight {
-  struct Piece { u32 address, bytes, group; };
+  struct Piece {
+    u32 address, bytes, group;
+  };
   List<Piece> pieces;
   u32 committed;
 
   INLINE char* begin(u64 address, u32 bytes, bool writes) {
     pieces.add({u32(address), bytes, committed});
-    return reach<Space::shared>(address, bytes, {stamp_of_agent(kInFlight) | kAsync, writes, false});
+    return reach<Space::shared>(address, bytes,
+                                {stamp_of_agent(kInFlight) | kAsync, writes, false});
   }
 
   void wait(u32 newest_groups, Stamp* stamps, Stamp stamp) {
@@ -87,7 +90,8 @@ INLINE void copy_async(const Issue& x, u32 bytes) {
 
 static void copy_async(const Issue& x) {
   const u32 bytes = x.uniform(2 * kAddressWords);
-  bytes == 16 ? copy_async(x, 16) : copy_async(x, bytes);  // The usual size gets code of its own.
+  if (bytes == 16) copy_async(x, 16);  // The usual size gets code of its own.
+  else copy_async(x, bytes);
 }
 
 static void commit_copies(const Issue& x) {
