@@ -15,7 +15,11 @@ from longattn.ops._autocast import autocast
 from longattn.ops._dispatch import refuse_tangents, way_down
 
 _library = torch.library.Library("longattn", "FRAGMENT")
-_AUTOCAST_KEYS = (torch.DispatchKey.AutocastCPU, torch.DispatchKey.AutocastCUDA)
+_AUTOCAST_KEYS = (
+    torch.DispatchKey.AutocastCPU,
+    torch.DispatchKey.AutocastCUDA,
+    torch.DispatchKey.AutocastPrivateUse1,  # The device on which tests simulate CUDA.
+)
 
 
 class Operator:

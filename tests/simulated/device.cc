@@ -112,10 +112,16 @@ void check_argument(const std::string& name, const c10::Argument& formal, const 
 void on_a_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string& name = op.schema().name();
   const auto& formals = op.schema().arguments();
-  const IValue* values = stack->data() + stack->size() - formals.size();
+  IValue* values = stack->data() + stack->size() - formals.size();
   const bool sizes_unknown = name == "aten::repeat_interleave" && values[1].isNone();
   if (kWaiting.count(name) || sizes_unknown) wait_for_device(name);
   for (size_t i = 0; i < formals.size(); ++i) check_argument(name, formals[i], values[i]);
+  if (formals.size() > 1 && formals[1].name() == "indices" && values[1].isList()) {
+    // TorchScript gives this list a type in which the fallback would not look for tensors.
+    c10::List<optional<Tensor>> indices;
+    for (const IValue& index : values[1].toListRef()) indices.push_back(index.toOptional<Tensor>());
+    values[1] = indices;
+  }
   ++fallback_depth;
   const auto leave = c10::make_scope_exit([] { --fallback_depth; });
   native::cpu_fallback(op, stack);

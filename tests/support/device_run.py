@@ -16,7 +16,7 @@ from longattn._spec.targets import CUDA
 from longattn.runtime import _loader
 
 _OTHER_GROUPS = {"toolchain", "integration"}
-_TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\bdevice\b", re.MULTILINE)
+_TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\b(device|no_waiting)\b", re.MULTILINE)
 _NARROWING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--last-failed"}
 
 

@@ -49,6 +49,7 @@ def command(tmp_path):
     for part in "tests/conftest.py", "tests/gpu/stage.py", "scripts/gpu-stage", "pyproject.toml":
         (pack / part).parent.mkdir(exist_ok=True)
         shutil.copyfile(TESTS.parent / part, pack / part)
+    (pack / "packages").mkdir()
     (pack / "tests/test_sample.py").write_text(SAMPLE)
     wheel.write_wheel({x.name: x.read_bytes() for x in _loader.kernel_folder().iterdir()}, pack)
     options = ["--simulate", "--output", tmp_path / "results", "--step=sanitizer", "--step=tests"]
