@@ -4,6 +4,7 @@ import pytest
 import torch
 import tvm_ffi
 from support import cuda_samples
+from support.children import run_python
 
 from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
 from longattn._spec.kernel import Kernel
@@ -17,13 +18,18 @@ DTYPES = ["float16", "bfloat16", "float32", "float64"]
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def path(tmp_path_factory):
     kernels = [Kernel(x, f"{cuda_samples.__file__}:row_sums", {"dtype": x}) for x in DTYPES]
     kernels.append(Kernel("dropped", f"{cuda_samples.__file__}:dropped_weights", {}))
     cuda, cache = target.Cuda.find(), Cache.default().folder
     objects = {x.name: cuda.compile(x, sources.load_generator(x.generator), cache) for x in kernels}
     path = tmp_path_factory.mktemp("simulator") / "samples.so"
     path.write_bytes(link.link(objects, cuda.setup, cache))
+    return path
+
+
+@pytest.fixture(scope="module")
+def library(path):
     return simulator.Library(path)
 
 
@@ -102,6 +108,22 @@ def test_an_input_is_no_output_even_if_an_earlier_call_wrote_it(library):
     library.call("float32", x.clone(), mask, x[:, 0], 1.0)
     with pytest.raises(simulator.Fault, match="unwritten output: 2 elements of argument 0"):
         library.call("float32", x, mask, torch.ones(2), 1.0, outputs=[0])
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import numpy as np
+from longattn.compiler import simulator
+
+x, out = np.arange(6, dtype="float32").reshape(2, 3), np.empty(2, "float32")
+simulator.Library(sys.argv[1]).call("float32", x, np.ones(3, bool), out, 2.0, outputs=[2])
+print(out.tolist())
+"""
+
+
+def test_it_needs_neither_torch_nor_a_program_on_the_path(path):
+    assert run_python("-c", WITHOUT_TORCH, path, PATH="").stdout == "[6.0, 24.0]\n"
 
 
 def test_refuses_a_library_for_the_cpu():
