@@ -92,7 +92,7 @@ def assert_has_the_cpu_libraries_of_the_release(site):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, python):
-    pip = "pip", "install", "--no-deps", "--no-cache-dir", "--target={site}", "git+{url}"
+    pip = "pip", "install", "--no-deps", "--target={site}", "git+{url}"
     return install(tmp_path_factory.mktemp("pip"), python, *pip)
 
 
