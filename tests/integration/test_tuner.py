@@ -108,7 +108,7 @@ def test_failures_take_one_line_each_and_an_interrupted_search_resumes(
         "  [2/5] mode=unwritten: wrong result on faulty on inputs.npz: "
         "result 0 at [0] is nan, not 0",
         f"  [3/5] mode=refused: not built: Cannot compile {BASELINE} faulty: "
-        "ValueError: too many registers",
+        f"{tmp_path / 'faulty.py'}, line 10: ValueError: too many registers",
         "Interrupted. Run the same command to resume.",
     ]
     assert not (tmp_path / "r.json").exists()

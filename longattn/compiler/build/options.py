@@ -123,7 +123,7 @@ def build_kernels(
 
 def _retry(job: Job, options: argparse.Namespace, cache: Cache) -> str:
     """Return a command that builds one job as this build did, and replaces nothing that it made."""
-    flags = [f"--target={job.target.name}", f"--only={job.kernel.name}"]
+    flags = ["--target", job.target.name, "--only", job.kernel.name]
     flags += [f"--kernel={path.resolve()}" for path in options.kernel]
     flags += [
         f"--tuning={x.resolve()}" for x in options.tuning if records.target_of(x) == job.target.name
