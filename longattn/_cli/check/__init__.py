@@ -67,9 +67,8 @@ def _build(options: argparse.Namespace, folder: Path) -> Path:
     targets = options.target or [name for name, choice in choices.items() if choice.target]
     flags = [f"--target={name}" for name in targets] + ["--cuda"] * options.cuda
     flags += [f"--only={each}" for each in options.only] + [f"--tuning={x}" for x in options.tuning]
-    with children.compiler(
-        ["package", f"--kernel={options.file}", f"--output={folder}", *flags]
-    ) as wait:
+    flags += [f"--kernel={options.file}", f"--output={folder}"]
+    with children.compiler(["package", *flags]) as wait:
         wait()
     return folder / "_kernels"
 

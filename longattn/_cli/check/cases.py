@@ -138,9 +138,8 @@ def _value(
     name, dtype = argument["name"], getattr(torch, argument["dtype"])
     shape = shapes.get(name, [])
     if dtype.is_floating_point:
-        value = torch.randn(shape, dtype=torch.float64).to(dtype)
+        value = torch.randn(shape, dtype=torch.float64)
     else:
-        value = torch.randint(2 if dtype == torch.bool else min(max(shortest, 1), 100), shape).to(
-            dtype
-        )
+        value = torch.randint(2 if dtype == torch.bool else min(max(shortest, 1), 100), shape)
+    value = value.to(dtype)
     return value if name in shapes else sizes.get(name, value.item())

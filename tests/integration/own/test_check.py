@@ -29,7 +29,7 @@ def agreeing(child):
 
 
 def test_default_schedules_are_right_on_the_cpu_and_in_the_simulator(python, outside):
-    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 19
+    assert agreeing(python(outside, *CHECK, "variety.py", f"--target={BEST}", "--cuda")) == 2 * 21
 
 
 def test_half_precision_is_right_with_no_instruction_for_it(python, outside):

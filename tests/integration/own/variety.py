@@ -148,6 +148,33 @@ def mirrored(x: T.handle, y: T.handle):
             Y[i, j] = row[d - 1 - j]
 
 
+@T.prim_func
+def carried(x: T.handle, y: T.handle):
+    """A variable that outlives its loop, and a step that reads the last under another name."""
+    n = T.int64()
+    X, Y = T.match_buffer(x, (n,), "float32"), T.match_buffer(y, (n,), "float32")
+    view = T.decl_buffer((n,), "float32", data=Y.data)
+    total: T.float32 = 0.0
+    for i in range(n):
+        total = total + X[i]
+    if n > 0:
+        for i in range(n):
+            Y[i] = total
+    for i in range(1, n):
+        Y[i] = view[i - 1] + X[i]
+
+
+@T.prim_func(s_tir=True)
+def running_total(x: T.handle, y: T.handle):
+    """A buffer that carries a value from step to step."""
+    n = T.int64()
+    X, Y = T.match_buffer(x, (n,), "float32"), T.match_buffer(y, (n,), "float32")
+    total = T.sblock_alloc_buffer((1,), "float32")
+    for i in range(n):
+        total[0] = T.if_then_else(i > 0, total[0], 0.0) + X[i]
+        Y[i] = total[0]
+
+
 def kernels():
     return {
         "product_float32": product("float32", "int32"),
@@ -167,7 +194,9 @@ def kernels():
         "argmax": argmax(),
         "window_max": window_max,
         "running_sums": running_sums,
+        "running_total": running_total,
         "scatter": scatter,
+        "carried": carried,
         "mirrored": mirrored,
     }
 
@@ -215,6 +244,8 @@ def reference(name, x, *rest):
             return functional.max_pool1d(x.T, 2 * w + 1, 1, w).T
         case "mirrored", _:
             return (x * x).flip(1)
+        case "carried", _:
+            return x.sum() + x.cumsum(0) - x[0]
         case "running", _:
             return x.cumsum(0)
         case "scatter", (table, y):

@@ -63,16 +63,13 @@ def apply(nest: Stmt, target: CpuTarget) -> Stmt:
     units = [(tirx.Var("unit", "int64"), index(1)) for _ in range(2)]
     *outer, column = (units + list(stage.space.items()))[-max(2, len(stage.space)) :]
     *outer, row = sorted(outer, key=lambda axis: _is_shared(stage, axis[0]))
-    (rows, row_chunks), (columns, column_chunks) = (
-        _split(*row, _TASK_ROWS),
-        _split(*column, _TASK_COLUMNS),
-    )
-    chunks = row_chunks | column_chunks
+    rows, row_chunks = _split(*row, _TASK_ROWS)
+    columns, column_chunks = _split(*column, _TASK_COLUMNS)
     if _folds_along(stage, *column, lanes):
         body = _each(rows, _each(columns, _along(stage, lanes)))
     else:
         body = _across(stage, rows, columns, lanes)
-    return _tasks(dict(outer) | chunks, body)
+    return _tasks(dict(outer) | row_chunks | column_chunks, body)
 
 
 def _with_safe_choices(value: Expr, stage: Stage) -> Expr:
@@ -118,9 +115,8 @@ def _cover(span: _Span, widths: Sequence[int], tile: Callable[[Expr, int], Stmt]
     for width in widths:
         tiles = tirx.truncdiv(span.size - done, index(width))
         if trees.constant(tiles) != 0:
-            first = span.first + done
-            body = functools.partial(lambda f, w, at: tile(f + at * w, w), first, width)
-            statements.append(loop(f"{span.variable.name}_by_{width}", tiles, body))
+            at = tirx.Var(f"{span.variable.name}_by_{width}", "int64")
+            statements.append(trees.loops({at: tiles}, tile(span.first + done + at * width, width)))
         done = tirx.truncdiv(span.size, index(width)) * width
     return sequence(statements)
 
@@ -190,22 +186,14 @@ def _across(stage: Stage, rows: _Span, columns: _Span, lanes: int) -> Stmt:
 
     def tile(top: Expr, height: int, left: Expr, width: int) -> Stmt:
         totals, place = stage.registers(height * width), tirx.Var("place", "int64")
-        total, size = tirx.BufferLoad(totals, [place]), min(width, lanes)
+        total = tirx.BufferLoad(totals, [place])
 
         def everywhere(statement: Stmt) -> Stmt:
-            def at(down: Var, vector: Var, lane: Var) -> Stmt:
-                right = vector * size + lane
+            def at(down: Var, right: Expr) -> Stmt:
                 where = {row: top + down, column: left + right, place: down * width + right}
                 return substitute(statement, where)
 
-            kind = ForKind.VECTORIZED if size > 1 else ForKind.UNROLLED
-            return _unrolled(
-                height,
-                lambda down: _unrolled(
-                    width // size,
-                    lambda vector: loop("lane", size, functools.partial(at, down, vector), kind),
-                ),
-            )
+            return _unrolled(height, lambda down: _lanes(width, lanes, functools.partial(at, down)))
 
         def update(value: Expr) -> Stmt:
             return everywhere(
@@ -231,6 +219,17 @@ def _unrolled(count: int, body: Callable[[Var], Stmt]) -> Stmt:
     return loop("copy", count, body, ForKind.UNROLLED)
 
 
+def _lanes(width: int, lanes: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    """Run `body(place)` for `width` places, a vector at a time."""
+    size = min(width, lanes)
+    kind = ForKind.VECTORIZED if size > 1 else ForKind.UNROLLED
+
+    def vector(number: Var) -> Stmt:
+        return loop("lane", size, lambda lane: body(number * size + lane), kind)
+
+    return _unrolled(width // size, vector)
+
+
 def _folds_along(stage: Stage, column: Var, extent: Expr, lanes: int) -> bool:
     """Say whether lanes may, and had better, share out the terms of one sum."""
     step = stage.step
@@ -252,15 +251,11 @@ def _along(stage: Stage, lanes: int) -> Stmt:
 
     def across_lanes(buffer: Var, width: int, value: Callable[[Expr, Expr], Expr]) -> Stmt:
         """Set the first `width` totals to `value(total, place)`."""
-        size = min(width, lanes)
 
         def store(place: Expr) -> Stmt:
             return tirx.BufferStore(buffer, value(tirx.BufferLoad(buffer, [place]), place), [place])
 
-        kind = ForKind.VECTORIZED if size > 1 else ForKind.UNROLLED
-        return _unrolled(
-            width // size, lambda v: loop("lane", size, lambda n: store(v * size + n), kind)
-        )
+        return _lanes(width, lanes, store)
 
     def fold(value: Expr) -> Stmt:
         def add(first: Expr, width: int) -> Stmt:
@@ -291,7 +286,6 @@ def _along(stage: Stage, lanes: int) -> Stmt:
             ]
         )
 
-    ragged = trees.find(
-        list(stage.sums.values()), ir.TensorLoad
-    )  # A test may need a term to exist.
-    return fold(stage.step.b) if ragged else _branches(stage.step.b, list(stage.sums), fold)
+    if trees.find(list(stage.sums.values()), ir.TensorLoad):  # A test may need a term to exist.
+        return fold(stage.step.b)
+    return _branches(stage.step.b, list(stage.sums), fold)

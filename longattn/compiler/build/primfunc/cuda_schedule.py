@@ -60,12 +60,22 @@ def _reduces_rows(block: Any) -> bool:
     return whole and len(axes) > 1 and block.init is not None and len(block.body.indices) > 0
 
 
-def apply(nest: Stmt, name: str) -> Stmt:
+def with_shared_state(body: Stmt) -> Stmt:
+    """Make global the variables that outlive a nest, as each nest is a launch of its own."""
+    outer = [each.buffer for each in tirx.stmt_list(body) if isinstance(each, tirx.AllocBuffer)]
+    if any(map(trees.is_launch, trees.find(body, tirx.AttrStmt))):
+        return body
+    return trees.substitute(body, {old: trees.buffer_like(old, scope="global") for old in outer})
+
+
+def apply(nest: Stmt, name: str, in_order: bool) -> Stmt:
     """Schedule one nest of plain loops, unless its author has."""
     if any(map(trees.is_launch, trees.find(nest, tirx.AttrStmt))):
         return nest
-    stage = nests.as_stage(nest)
-    axes, body = (stage.space, stage.one_element()) if stage else nests.independent_loops(nest)
+    if stage := None if in_order else nests.as_stage(nest):
+        axes, body = stage.space, stage.one_element()
+    else:
+        axes, body = ({}, nest) if in_order else nests.independent_loops(nest)
     if not axes and not stage and isinstance(nest, tirx.For):
         print(
             f"warning: {name} runs a loop on one GPU thread, as its steps may depend on each "

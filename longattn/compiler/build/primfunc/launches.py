@@ -46,16 +46,17 @@ def on_cuda(body: Stmt) -> Stmt:
     """
 
     def visit(node: Any, descend: Any) -> Stmt:
-        if isinstance(node, trees.ACCESSES):
-            name = trees.buffer_of(node).name
+        private = isinstance(node, tirx.AllocBuffer) and node.buffer.scope() != "global"
+        if private or isinstance(node, trees.ACCESSES):
             raise UnsupportedError(
-                f"It touches {name} outside the GPU's threads. In `schedule`, bind loops of every "
-                'block to "blockIdx.x" and "threadIdx.x", or change nothing for CUDA.',
+                f"It uses {trees.buffer_of(node).name} outside the GPU's threads. Move that into "
+                'the loops. In a `schedule`, bind every block to "blockIdx.x" and "threadIdx.x".',
                 "def schedule",
+                trees.buffer_of(node).name + "[",
             )
         return _guarded(node) if trees.is_launch(node) else descend(node)
 
-    return trees.mutate(body, (tirx.AttrStmt, *trees.ACCESSES), visit)
+    return trees.mutate(body, (tirx.AttrStmt, tirx.AllocBuffer, *trees.ACCESSES), visit)
 
 
 def _guarded(launch: Stmt) -> Stmt:

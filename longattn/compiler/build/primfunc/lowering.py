@@ -81,7 +81,7 @@ def lower(function: Any, name: str, cpu: CpuTarget | None, scheduler: Scheduler 
         with contextlib.suppress(Exception):
             if not cpu and (scheduled := cuda_schedule.by_dlight(function)) is not None:
                 return lowered(scheduled, by_default=False)
-        return lowered(_inlined(function), by_default=True)
+        return lowered(repairs.pin_buffers(_inlined(function)), by_default=True)
 
 
 def _target(cpu: CpuTarget | None) -> Any:
@@ -123,8 +123,20 @@ def _inlined(function: Any) -> Any:
 
 def _by_default(body: Stmt, name: str, cpu: CpuTarget | None) -> Stmt:
     """Schedule each nest, under whatever declarations and tests of sizes come before it."""
-    if isinstance(body, tirx.SeqStmt):
-        return trees.sequence([_by_default(each, name, cpu) for each in body.seq])
-    if not trees.find(body, tirx.BufferStore):
-        return body
-    return cpu_schedule.apply(body, cpu) if cpu else cuda_schedule.apply(body, name)
+    views = [[each.buffer, each.data] for each in trees.find(body, tirx.DeclBuffer)]
+    aliases = set(filter(tirx.is_buffer_var, trees.find(views, tirx.Var)))
+
+    def scheduled(node: Stmt) -> Stmt:
+        if node is None or not trees.find(node, tirx.BufferStore):
+            return node
+        if isinstance(node, tirx.SeqStmt):
+            return trees.sequence([scheduled(each) for each in node.seq])
+        if isinstance(node, tirx.IfThenElse) and not trees.find(node.condition, ir.TensorLoad):
+            return trees.when(node.condition, scheduled(node.then_case), scheduled(node.else_case))
+        # Where one memory has two names, nothing can be said of which steps are independent.
+        tangled = len(aliases.intersection(trees.find(node, tirx.Var))) > 1
+        if cpu:
+            return node if tangled else cpu_schedule.apply(node, cpu)
+        return cuda_schedule.apply(node, name, tangled)
+
+    return scheduled(body if cpu else cuda_schedule.with_shared_state(body))

@@ -1,4 +1,4 @@
-"""Passes that stand in for TVM's, where those fail on a `split` of a symbolic size."""
+"""Passes that stand in for TVM's, where those would give a wrong number or none."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -89,6 +89,26 @@ def _without_init(block: Any) -> Any:
 
 def _conjuncts(test: Expr) -> list[Expr]:
     return [*_conjuncts(test.a), *_conjuncts(test.b)] if isinstance(test, tirx.And) else [test]
+
+
+def pin_buffers(function: Any) -> Any:
+    """Leave at the top the buffers that plain loops write.
+
+    TVM would move one into the loop that uses it, though a step may read what the last one left.
+    """
+    if not isinstance(function.body, s_tir.SBlockRealize):
+        return function
+    root = function.body.block
+    blocks = [each for each in trees.find(root.body, s_tir.SBlock) if each.iter_vars]
+    plain = set(trees.find(root.body, tirx.BufferStore)) - set(trees.find(blocks, tirx.BufferStore))
+    pinned = {each.buffer for each in plain}
+    allocations = [tirx.AllocBuffer(each) for each in root.alloc_buffers if each in pinned]
+    free = [each for each in root.alloc_buffers if each not in pinned]
+    body = trees.sequence([*allocations, root.body])
+    head = root.iter_vars, root.reads, root.writes, root.name_hint
+    block = s_tir.SBlock(*head, body, root.init, free, root.match_buffers, root.annotations)
+    realize = s_tir.SBlockRealize(function.body.iter_values, function.body.predicate, block)
+    return function.with_body(realize)
 
 
 def compact_buffers(module: Any) -> Any:
