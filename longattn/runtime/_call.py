@@ -27,10 +27,10 @@ class Kernel:
         outputs = [at for at, argument in enumerate(self._arguments) if argument["written"]]
         for at in outputs:
             for other, value in enumerate(ready):
-                if other != at and isinstance(value, Tensor) and _overlap(ready[at], value):
-                    if other in outputs:
-                        raise ValueError(f"The outputs {names[at]} and {names[other]} overlap.")
+                if other not in outputs and _overlap(ready[at], value):
                     ready[other] = value.clone()
+                elif other in outputs and other < at and _overlap(values[at], values[other]):
+                    raise ValueError(f"The outputs {names[other]} and {names[at]} overlap.")
         # A kernel that lacks room for its intermediate results does nothing but ask for it.
         if needed := function(*ready, torch.empty(0, dtype=torch.uint8, device=device)):
             function(*ready, torch.empty(needed, dtype=torch.uint8, device=device))
@@ -52,5 +52,8 @@ class Kernel:
         return value.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def _overlap(a: Tensor, b: Any) -> bool:
+    """Say whether two compact tensors share memory."""
+    if not (isinstance(b, Tensor) and a.is_contiguous() and b.is_contiguous()):
+        return False
     return max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + a.nbytes, b.data_ptr() + b.nbytes)
