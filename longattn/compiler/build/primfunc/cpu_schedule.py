@@ -25,12 +25,13 @@ from longattn.compiler.build.primfunc.trees import (
     substitute,
 )
 
-#: A task covers this much of the last two axes.
+#: A task covers this much of the last two axes. Where each element reads whole rows it is a square,
+#: whose rows stay in the first cache.
 _TASK_ROWS, _TASK_COLUMNS = 16, 512
 #: Sums in flight at once: enough to hide the latency of a multiply-add.
 _VECTORS = 8
-#: Of those, this many rows, if they share what they load as those of a matrix product do.
-_SHARING_ROWS = 4
+#: Of those, this many rows: if they load the same, as in a matrix product, or may, as in a band.
+_SHARING_ROWS, _NEIGHBOURING_ROWS = 4, 2
 _MOST_BRANCHES = 2
 #: What a lane starts from, when it folds its own share. None stands for the stage's start.
 _NEUTRAL = {tirx.Add: 0, tirx.Mul: 1, tirx.Max: None, tirx.Min: None}
@@ -64,8 +65,9 @@ def apply(nest: Stmt, target: CpuTarget) -> Stmt:
     *outer, column = (units + list(stage.space.items()))[-max(2, len(stage.space)) :]
     *outer, row = sorted(outer, key=lambda axis: _is_shared(stage, axis[0]))
     rows, row_chunks = _split(*row, _TASK_ROWS)
-    columns, column_chunks = _split(*column, _TASK_COLUMNS)
-    if _folds_along(stage, *column, lanes):
+    along = _folds_along(stage, *column, lanes)
+    columns, column_chunks = _split(*column, _TASK_ROWS if along else _TASK_COLUMNS)
+    if along:
         body = _each(rows, _each(columns, _along(stage, lanes)))
     else:
         body = _across(stage, rows, columns, lanes)
@@ -176,13 +178,13 @@ def _across(stage: Stage, rows: _Span, columns: _Span, lanes: int) -> Stmt:
     shared = any(
         trees.uses(x.indices, column) and not trees.uses(x.indices, row) for x in _loads(stage)
     )
-    height = _SHARING_ROWS if stage.sums and shared else 1
+    height = 1
+    if stage.sums and not trees.uses(list(stage.sums.values()), row):
+        height = _SHARING_ROWS if shared else _NEIGHBOURING_ROWS if _is_shared(stage, row) else 1
     vectors = _VECTORS // height if stage.sums else 1
     widths = [*(lanes * vectors >> n for n in range(vectors.bit_length())), 1]
     if trees.uses(list(stage.sums.values()), column):  # Its sums differ in length.
         widths = [1]
-    if trees.uses(list(stage.sums.values()), row):
-        height = 1
 
     def tile(top: Expr, height: int, left: Expr, width: int) -> Stmt:
         totals, place = stage.registers(height * width), tirx.Var("place", "int64")
