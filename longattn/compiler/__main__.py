@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         if run is _emit:
             command.add_argument("form", choices=emit.FORMS)
         if run is not _list:
-            usage = output and "default: %(default)s"
+            usage = "default: %(default)s" if output else None
             command.add_argument("--output", type=Path, default=output, metavar="DIR", help=usage)
         options.add_arguments(command)
     return parser
