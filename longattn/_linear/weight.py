@@ -9,7 +9,7 @@ from torch.nn.functional import linear, multi_head_attention_forward
 from torch.utils._pytree import tree_map_only
 
 from longattn._linear.product import checked_product
-from longattn.ops._backends.block_indices import check_indices
+from longattn.ops._backends.blocks import check_indices
 from longattn.ops._compressed import starts
 
 Parts = tuple[Tensor, Tensor, Tensor, tuple[int, ...]]  # Blocks, pointers, columns and (out, in).

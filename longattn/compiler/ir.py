@@ -86,6 +86,11 @@ def let(value: Expr, name: str = "v") -> Expr:
     return value if settled else current().bind(value, name)
 
 
+def as_index(value: Expr) -> Expr:
+    """`let` an integer that fits the back end's own type: int64 on the CPU, int32 on CUDA."""
+    return let(cast(value, current().index_type))
+
+
 def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
     """Return the nearest number from `low` to `high`, where `low <= high`."""
     return let(minimum(maximum(value, low), high))
@@ -131,6 +136,19 @@ def branch(condition: Expr, then: Callable[[], object], otherwise: Callable[[], 
             then()
         with T.Else():
             otherwise()
+
+
+def bisect(low: Expr, high: Expr, before: Callable[[Expr], Expr]) -> Expr:
+    """Return the first index from `low` on, or else `high`, for which `before` no longer holds."""
+    first, end = Variable(low), Variable(high)
+    with repeat_while(first.value < end.value):
+        middle = let(first.value + ((end.value - first.value) >> 1))
+        below = let(before(middle))
+        first.value, end.value = (
+            select(below, middle + 1, first.value),
+            select(below, end.value, middle),
+        )
+    return first.value
 
 
 def dense_strides(shape: Sequence[Expr]) -> list[Expr]:

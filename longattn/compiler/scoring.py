@@ -120,8 +120,7 @@ class Scoring:
         self.a, self.m = a, _ = arguments, arithmetic
         self.masked, self.packed = given(a.key_mask), given(a.key_segments)
         self.capped, self.dropping = a.softcap > 0.0, a.threshold > 0
-        group = ir.div(a.heads, ir.maximum(a.key_heads, 1))
-        self.group = let(cast(group, ir.current().index_type), "group")
+        self.group = ir.as_index(ir.div(a.heads, ir.maximum(a.key_heads, 1)))
         self._inverse_cap = let(1.0 / a.softcap, "inverse_cap")
 
     def key_rows(self, batch: Expr, key_head: Expr) -> tuple[Any, Any]:

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from longattn.ops import _backends
-from longattn.ops._backends.block_indices import check_indices
+from longattn._spec.signatures.products import BLOCK_OUTER_PRODUCT, BLOCK_PRODUCT
+from longattn.ops._backends.blocks import check_indices, run
 from longattn.ops._compressed import transpose
 from longattn.ops._memo import check_once
 from longattn.ops._operator import Operator
@@ -26,14 +26,15 @@ def _multiply(
     x: Tensor, blocks: Tensor, pointers: Tensor, columns: Tensor, bias: Tensor | None, checked: bool
 ) -> Tensor:
     """Return `x @ weight.T + bias`. Backward passes `checked`: the forward pass saw its indices."""
-    launcher = _backends.launcher(x.device, "blocks")
-    if not (launcher.CHECKS_INDICES or checked):
-        check_once(check_indices, (pointers, columns), x.shape[-1] // blocks.shape[2])
-    if x.dim() == 2:
-        return launcher.multiply(x, blocks, pointers, columns, bias)
-    out = launcher.multiply(_rows(x), blocks, pointers, columns, bias)
+    (_, height, width), flat = blocks.shape, x.dim() == 2
+    if not (x.is_cpu or checked):
+        check_once(check_indices, (pointers, columns), x.shape[-1] // width)
+    rows = x if flat else _rows(x)
+    out = x.new_empty(rows.shape[0], (pointers.numel() - 1) * height)
+    tensors = {"x": rows, "blocks": blocks, "out": out} | ({} if bias is None else {"bias": bias})
+    run(BLOCK_PRODUCT, tensors, pointers, columns, x.shape[-1] // width)
     # Autograd would not let the next layer edit a view in place.
-    return out.resize_(*x.shape[:-1], out.shape[1])
+    return out if flat else out.resize_(*x.shape[:-1], out.shape[1])
 
 
 def _multiply_transposed(
@@ -48,8 +49,8 @@ def _multiply_outer(
     y: Tensor, x: Tensor, pointers: Tensor, columns: Tensor, height: int, width: int
 ) -> Tensor:
     """Return the stored blocks of `y.T @ x`, with all leading axes as rows."""
-    launcher = _backends.launcher(x.device, "blocks")
-    return launcher.outer_product(_rows(y), _rows(x), pointers, columns, height, width)
+    tensors = {"y": _rows(y).T, "x": _rows(x).T, "out": x.new_empty(columns.numel(), height, width)}
+    return run(BLOCK_OUTER_PRODUCT, tensors, pointers, columns, x.shape[-1] // width)
 
 
 def _rows(tensor: Tensor) -> Tensor:

@@ -142,7 +142,7 @@ def _find_empty_slots(
     dilation: Tensor, length: int, left: int, slots: int, device: torch.device
 ) -> Tensor:
     """Return a bool (length, dilations, slots) that is True where a slot lies beyond an end."""
-    step = _backends.launcher(device, "slots").dilation_table(dilations(dilation), device)[:, None]
+    step = _backends.launcher(device, "_tensors").int_table(dilations(dilation), device)[:, None]
     row = torch.arange(length, device=device)[:, None, None]
     offset = torch.arange(-left, slots - left, device=device)
     return (offset < -(row // step)) | (offset > (length - 1 - row) // step)

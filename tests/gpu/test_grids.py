@@ -13,7 +13,7 @@ def table_scores(batch, length, device):
     rows, out = (x.expand(batch, length, 1, 1) for x in (one, result))
     table = torch.zeros(1, 1, dtype=torch.int32, device=device).expand(length, 1)
     arguments = {"queries": rows, "keys": rows, "out": out, "table": table, "fill": 0.0}
-    launch(TABLE_SCORES, torch.float32, one.device, arguments)
+    launch(TABLE_SCORES, one, arguments)
     return result.item()
 
 

@@ -154,4 +154,4 @@ def test_a_kernel_refuses_a_stride_that_its_vectors_would_misread():
     rows, out, table = torch.ones(1, 1, 1, 32), torch.zeros(1, 1, 1, 1), torch.zeros(1, 1).int()
     arguments = {"queries": rows[..., ::2], "keys": rows[..., :16], "out": out, "table": table}
     with pytest.raises(ValueError, match=r"queries is read .* last stride must be 1"):
-        launch(TABLE_SCORES, torch.float32, None, arguments | {"fill": 0.0})
+        launch(TABLE_SCORES, out, arguments | {"fill": 0.0})

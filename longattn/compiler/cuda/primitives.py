@@ -283,6 +283,14 @@ def unpack(words: Sequence[Expr], dtype: str) -> list[Expr]:
     return [let(widen(cast(half, "uint16"), dtype)) for half in halves]
 
 
+def pack(values: Sequence[Expr], dtype: str) -> list[Expr]:
+    """The reverse of `unpack`."""
+    if dtype == "float32":
+        return [call("uint32", "__float_as_uint", value) for value in values]
+    instruction, pairs = f"cvt.rn.{PTX_HALVES[dtype]}x2.f32", range(0, len(values), 2)
+    return [ptx_value(instruction, "uint32", values[n + 1], values[n]) for n in pairs]
+
+
 def barrier() -> None:
     """Wait for every thread of the block, all of which must reach this very call."""
     T.evaluate(T.tvm_storage_sync("shared"))

@@ -1,5 +1,6 @@
 """Vector arithmetic for one instruction set."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from tvm import tirx
@@ -192,14 +193,31 @@ class Vectors:
         """Return lane 0 as a scalar."""
         return let(tirx.Shuffle([let(value)], [0]))
 
+    def add_dots(
+        self, sums: Array, left: Sequence[Array], right: Sequence[Array], size: Expr
+    ) -> None:
+        """Add to `sums[r, c]`, lane by lane, the products of rows `left[r]` and `right[c]`."""
+
+        def step(at: Expr, count: Expr | None) -> None:
+            factors = [let(self.load(row, at, count)) for row in left]
+            for c, row in enumerate(right):
+                other = let(self.load(row, at, count))
+                for r, factor in enumerate(factors):
+                    sums[r, c] = self.fma(factor, other, sums[r, c])
+
+        self.along(size, step)
+
     def dot(self, a: Array, b: Array, size: Expr) -> Expr:
-        """Return the dot product of two scratch rows that `read_row` filled."""
-        total = local((1,), self.dtype)
-        total[0] = self.splat(0)
-        with loop(steps(size, self.lanes)) as step:
-            column = let(step * self.lanes)
-            total[0] = self.fma(self.load(a, column), self.load(b, column), total[0])
-        return self.sum(total[0])
+        """Return the dot product of two rows."""
+        self.add_dots(total := self.registers(1, 1), [a], [b], size)
+        return self.sum(total[0, 0])
+
+    def registers(self, rows: int, columns: int) -> Array:
+        """Return a matrix of vectors of zeros. Index it with constants."""
+        sums = local((rows, columns), self.dtype)
+        for cell in itertools.product(range(rows), range(columns)):
+            sums[cell] = self.splat(0)
+        return sums
 
     def sum(self, value: Expr) -> Expr:
         """Add up the lanes of one vector."""

@@ -177,7 +177,7 @@ class TensorCores(Cores):
             left = cu.registers((slabs, 4), "uint32", name="a")
             with cu.each(slabs, 4) as (slab, i):
                 r, c = 2 * slab + cu.mod(i, 2), 4 * step + cu.div(i, 2) * 2
-                left[slab, i] = self._pack(weights[r, c], weights[r, c + 1])
+                (left[slab, i],) = cu.pack([weights[r, c], weights[r, c + 1]], self.dtype)
             with cu.unrolled(width // 16) as n:
                 right = cu.registers((4,), "uint32", name="b")
                 self._load(right, visited, step, n, "transposed b")
@@ -190,7 +190,7 @@ class TensorCores(Cores):
         cu.warp_barrier()
         with cu.each(self.thread_rows, width // self.chunk) as (r, chunk):
             pair = own.words(self.offset(self.row(r), 0, chunk) + self._member * 2)
-            pair[0] = self._pack(sums[r, 2 * chunk], sums[r, 2 * chunk + 1])
+            (pair[0],) = cu.pack([sums[r, 2 * chunk], sums[r, 2 * chunk + 1]], self.dtype)
         cu.warp_barrier()
         at_once = WARP // self.team
         chunk = cu.let(cu.mod(self.lane, self.team), "chunk")
@@ -221,9 +221,6 @@ class TensorCores(Cores):
             operands = *(left[slab, i] for i in range(4)), right[2 * half], right[2 * half + 1]
             instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
             cu.ptx(instruction, *cells, *operands, *cells)
-
-    def _pack(self, low: Expr, high: Expr) -> Expr:
-        return cu.ptx_value(f"cvt.rn.{cu.PTX_HALVES[self.dtype]}x2.f32", "uint32", high, low)
 
 
 class PlainCores(Cores):

@@ -1,4 +1,4 @@
-"""Launch code: one package per device, with the same modules and functions in each.
+"""Launch code. Attention has one package per device, with the same modules and functions in each.
 
 A back end gets checked arguments, allocates the results, and calls kernels from the runtime.
 """

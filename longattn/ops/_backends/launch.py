@@ -8,24 +8,20 @@ from torch import Tensor
 
 from longattn import runtime
 from longattn._spec.signatures import ELEMENT, Signature
+from longattn.ops import _backends
 
 #: A kernel's arguments by name. Absent optional ones are left out, and others are ignored.
 Arguments = dict[str, Any]
 
 
-def launch(
-    signature: Signature,
-    dtype: torch.dtype,
-    device: torch.device | None,
-    arguments: Arguments,
-    suffix: str = "",
-) -> None:
-    """Run one kernel, of the CPU if there is no device.
+def launch(signature: Signature, like: Tensor, arguments: Arguments, suffix: str = "") -> None:
+    """Run the kernel for the dtype and the device of `like`.
 
     Its generated launcher checks ranks, sizes, dtypes and devices. On CUDA it also sizes the grid,
     switches to the tensors' device and uses torch's current stream.
     """
-    name, absent = plan(signature, dtype, device, suffix)
+    device = None if like.is_cpu else like.device
+    name, absent = plan(signature, like.dtype, device, suffix)
     runtime.kernel(name, device)(*signature.pack(absent | arguments))
 
 
@@ -37,6 +33,7 @@ def plan(
 
     They have no memory, so any stream and any graph may share them.
     """
+    _backends.launcher(device or torch.device("cpu"), "_tensors")  # It refuses other devices.
     absent = {
         name: torch.empty(
             (0, *(size if isinstance(size, int) else 1 for size in shape[1:])),

@@ -11,12 +11,14 @@ The weight in an empty slot is never read. The functions get a contiguous `out` 
 and a `fill` of zero for a transposed sum.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from longattn._spec.signatures import Signature, products
+from longattn._spec.signatures import products
 from longattn.ops import _backends
+from longattn.ops._backends.cpu._tensors import dense_rows
+from longattn.ops._backends.launch import Arguments, launch
 
 
 class Band(NamedTuple):
@@ -32,7 +34,7 @@ class SlotLists(NamedTuple):
 
     pointers: Tensor
     sources: Tensor  # The row that a term reads.
-    slots: Tensor  # The slot that holds its weight.
+    term_slots: Tensor  # The slot that holds its weight.
 
 
 class Table(NamedTuple):
@@ -44,29 +46,29 @@ class Table(NamedTuple):
 
 
 def scores(queries: Tensor, keys: Tensor, out: Tensor, layout: Band | Table, fill: float) -> None:
-    arguments = {"queries": queries, "keys": keys, "out": out, "fill": fill}
+    rows, arguments = {"queries": queries, "keys": keys}, {"out": out, "fill": fill}
     if isinstance(layout, Band):
-        _run_band(products.BAND_SCORES, arguments, layout)
+        launch(products.BAND_SCORES, out, rows | arguments | _band(layout, out))
     else:
-        launcher = _backends.launcher(out.device, "slots")
-        launcher.run(products.TABLE_SCORES, arguments | {"table": layout.keys})
+        launch(products.TABLE_SCORES, out, _in_place(rows) | arguments | {"table": layout.keys})
 
 
 def weighted_sum(
     weights: Tensor, rows: Tensor, out: Tensor, layout: Band | Table, fill: float, transposed: bool
 ) -> None:
-    arguments = {"weights": weights, "values": rows, "out": out, "fill": fill}
-    arguments["transposed"] = int(transposed)
+    arguments = {"weights": weights, "out": out, "fill": fill, "transposed": int(transposed)}
     if isinstance(layout, Band):
-        _run_band(products.BAND_SUM, arguments, layout)
+        launch(products.BAND_SUM, out, {"values": rows} | arguments | _band(layout, out))
     else:
-        pointers, sources, slots = layout.by_key if transposed else layout.by_query
-        arguments |= {"pointers": pointers, "sources": sources, "term_slots": slots}
-        _backends.launcher(out.device, "slots").run(products.TABLE_SUM, arguments)
+        lists = (layout.by_key if transposed else layout.by_query)._asdict()
+        launch(products.TABLE_SUM, out, _in_place({"values": rows}) | arguments | lists)
 
 
-def _run_band(signature: Signature, arguments: dict[str, Any], band: Band) -> None:
-    out = arguments["out"]
-    launcher = _backends.launcher(out.device, "slots")
-    dilations = launcher.dilation_table(band.dilation, out.device).expand(out.shape[2])
-    launcher.run(signature, arguments | {"dilations": dilations, "left": band.left})
+def _band(band: Band, out: Tensor) -> Arguments:
+    dilations = _backends.launcher(out.device, "_tensors").int_table(band.dilation, out.device)
+    return {"dilations": dilations.expand(out.shape[2]), "left": band.left}
+
+
+def _in_place(rows: Arguments) -> Arguments:
+    """Over a table, the CPU's kernels read rows where they lie, by vectors."""
+    return {name: dense_rows(x) if x.is_cpu else x for name, x in rows.items()}

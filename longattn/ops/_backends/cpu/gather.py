@@ -15,7 +15,7 @@ def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
     grouped = query.shape[1] != key.shape[1] and len(settings["dilation"]) == 1
     signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.CPU_GATHER_FORWARD
     arguments = for_forward((query, dense_rows(key), dense_rows(value)), settings)
-    launch(signature, query.dtype, None, arguments)
+    launch(signature, query, arguments)
     return arguments["out"], arguments["lse"]
 
 
@@ -26,5 +26,5 @@ def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
     heads, threads = inputs[1].shape[:2].numel(), torch.get_num_threads()
     arguments["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
     arguments["delta"] = torch.empty_like(settings["lse"])
-    launch(signatures.CPU_GATHER_BACKWARD, inputs[0].dtype, None, arguments)
+    launch(signatures.CPU_GATHER_BACKWARD, inputs[0], arguments)
     return grads

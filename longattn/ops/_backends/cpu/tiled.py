@@ -29,7 +29,7 @@ def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
         share = 1 + (batch * heads * queries - 1) // (_TASKS_PER_THREAD * torch.get_num_threads())
     arguments = for_forward(inputs, settings)
     arguments["share"] = share
-    launch(CPU_TILED_FORWARD, query.dtype, None, arguments)
+    launch(CPU_TILED_FORWARD, query, arguments)
     return arguments["out"], arguments["lse"]
 
 
@@ -46,7 +46,7 @@ def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
     reach = (settings["q_offset"] + side * step for side in (-settings["left"], settings["right"]))
     for portions in _phases(batch * key_heads, query.shape[2], keys, *reach, step):
         arguments["portions"] = portions
-        launch(CPU_TILED_BACKWARD, query.dtype, None, arguments)
+        launch(CPU_TILED_BACKWARD, query, arguments)
     return grads
 
 

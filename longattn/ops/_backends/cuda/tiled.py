@@ -29,7 +29,7 @@ def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
     heads, dilation, group = query.shape[1], settings["dilation"], query.shape[1] // key.shape[1]
     arguments = for_backward(inputs, settings)
     arguments["statistics"] = settings["lse"].new_empty((*query.shape[:3], 2))
-    launch(signatures.CUDA_TILED_STATISTICS, query.dtype, query.device, arguments)
+    launch(signatures.CUDA_TILED_STATISTICS, query, arguments)
     _run(signatures.CUDA_TILED_BACKWARD_QUERY, arguments, dilation, heads)
 
     # Query heads with different dilations tile the keys differently, so no block can sum them.
@@ -50,4 +50,4 @@ def _run(signature: Signature, arguments: Arguments, dilation: Sequence[int], he
     size = next(size for size in signatures.CUDA_TILED_SIZES if size >= widest)
     for first, count, step in runs(dilation, heads):
         run = {"first_head": first, "head_count": count, "dilation": step}
-        launch(signature, key.dtype, key.device, arguments | run, f"_{size}")
+        launch(signature, key, arguments | run, f"_{size}")

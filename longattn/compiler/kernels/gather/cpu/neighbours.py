@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from longattn.compiler import ir
-from longattn.compiler.cpu.program import Array, Workspace, local
+from longattn.compiler.cpu.program import Array, Workspace
 from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
 
@@ -104,22 +104,11 @@ class Neighbours:
     def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
         """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
         v, height = self.v, self._rows
-        cells = list(itertools.product(range(len(own)), range(height)))
         with loop(steps(self.count, height)) as group:
             rows = [others.at(self.positions[group * height + r]) for r in range(height)]
             self.prefetch(others, group * height, ir.minimum((group + 1) * height, self.count))
-            sums = local((len(own), height), v.dtype)
-            for cell in cells:
-                sums[cell] = v.splat(0)
-
-            def add(column: Expr, count: Expr | None) -> None:
-                mine = [let(v.load(row, column)) for row in own]
-                theirs = [let(v.load(row, column, count)) for row in rows]
-                for h, r in cells:
-                    sums[h, r] = v.fma(mine[h], theirs[r], sums[h, r])
-
-            v.along(others.shape[1], add)
-            for h, r in cells:
+            v.add_dots(sums := v.registers(len(own), height), own, rows, others.shape[1])
+            for h, r in itertools.product(range(len(own)), range(height)):
                 v.store(self._partial[h], (group * height + r, 0), sums[h, r])
         for result, partial in zip(results, self._partial, strict=True):
             with self.vectors() as t:

@@ -72,7 +72,7 @@ class Team:
         All loads are in flight before the first is unpacked.
         """
         words = [[self._fetch(rows, *edge) for rows in tensors] for edge in edges]
-        return [[unpack(part, tensors[0].dtype) for part in parts] for parts in words]
+        return [[cu.unpack(part, tensors[0].dtype) for part in parts] for parts in words]
 
     def load(self, tensor: Array) -> Part:
         """Return this lane's part of the team's own row."""
@@ -81,7 +81,7 @@ class Team:
 
     def store(self, tensor: Array, sums: Array, factor: Expr) -> None:
         """Write `sums * factor` to the team's own row."""
-        words = _pack([sums[n] * factor for n in range(ELEMENTS)], tensor.dtype)
+        words = cu.pack([sums[n] * factor for n in range(ELEMENTS)], tensor.dtype)
         for n, column in enumerate(self._columns(tensor.dtype)):
             with cu.when(cu.all_of(self.exists, column < tensor.shape[3])):
                 vector = words[n * _WORDS : (n + 1) * _WORDS]
@@ -92,14 +92,14 @@ class Team:
         starts = self._columns(dtype)
         return [start + n for start in starts for n in range(ELEMENTS // len(starts))]
 
-    def _fetch(self, rows: Array, row: Expr, wanted: Expr) -> Array:
+    def _fetch(self, rows: Array, row: Expr, wanted: Expr) -> list[Expr]:
         columns = self._columns(rows.dtype)
         words = cu.registers((len(columns) * _WORDS,), "uint32", fill=0, name="words")
         for n, column in enumerate(columns):
             with cu.when(cu.all_of(wanted, column < rows.shape[1])):
                 for at, word in enumerate(rows.words(row, column).load_vector(0, _WORDS)):
                     words[n * _WORDS + at] = word
-        return words
+        return [words[n] for n in range(words.shape[0])]
 
     def dot(self, left: Part, right: Part) -> Expr:
         """Return the product of two rows. Every lane of the team gets the same bits."""
@@ -125,14 +125,3 @@ def accumulate(sums: Array, factor: Expr, part: Part) -> None:
     factor = cu.let(factor, "factor")
     for n, element in enumerate(part):
         sums[n] += factor * element
-
-
-def unpack(words: Array, dtype: str) -> Part:
-    return cu.unpack([words[n] for n in range(words.shape[0])], dtype)
-
-
-def _pack(part: Part, dtype: str) -> list[Expr]:
-    if dtype == "float32":
-        return [cu.call("uint32", "__float_as_uint", element) for element in part]
-    halves = [cu.cast(cu.narrow(element, dtype), "uint32") for element in part]
-    return [halves[n] | halves[n + 1] << cu.const(16, "uint32") for n in range(0, ELEMENTS, 2)]

@@ -1,8 +1,4 @@
-"""Slot products over a band, on register tiles. `longattn.ops._backends.slots` defines them.
-
-Positions that are equal modulo a head's dilation form a sequence of their own, in which the band
-has no gaps. The kernels work on such sequences, a run of output rows at a time.
-"""
+"""Slot products over a band, on register tiles."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +10,9 @@ from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
 from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
 from longattn.compiler.ir import (
+    Arguments,
     Expr,
     clamp,
-    div,
     let,
     loop,
     maximum,
@@ -33,62 +29,16 @@ from longattn.compiler.kernels.products.cpu.panels import (
     scratch_rows,
     vectors_for,
 )
-from longattn.compiler.kernels.products.padding import padding
-
-
-@dataclass(frozen=True)
-class _Run:
-    """Output rows `first` up to `stop` of one sequence."""
-
-    batch: Expr
-    head: Expr
-    residue: Expr
-    dilation: Expr
-    first: Expr
-    stop: Expr
-
-    def sequence(self, tensor: Array) -> Array:
-        """Return this sequence's rows of a (batch, length, heads, size) tensor."""
-        length = let(steps(maximum(tensor.shape[1] - self.residue, 0), self.dilation))
-        strides = tensor.strides[1] * self.dilation, tensor.strides[3]
-        start = tensor.position((self.batch, self.residue, self.head))
-        return tensor.view(start, (length, tensor.shape[3]), strides)
+from longattn.compiler.kernels.products.slots import Run, Span, padding, runs
 
 
 @contextmanager
-def _runs(out: Array, dilations: Array, size: int) -> Iterator[tuple[_Run, Workspace]]:
-    """Share out the runs. Each head gets equally many tasks, whatever its dilation."""
-    batches, length, heads, _ = out.shape
-    shares = let(steps(length, size))
-    with tasks(batches * shares * heads) as task:
-        workspace = Workspace()
-        batch, share, head = unravel(task, shares, heads)
-        dilation = let(index(dilations[head]))
-        runs_each = let(steps(steps(length, dilation), size))
-        count = let(minimum(dilation, length) * runs_each)
-        with loop(div(share * count, shares), div((share + 1) * count, shares)) as n:
-            residue, run = unravel(n, runs_each)
-            first = let(run * size)
-            stop = let(minimum(first + size, steps(length - residue, dilation)))
-            with when(first < stop):
-                yield _Run(batch, head, residue, dilation, first, stop), workspace
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Output row `i` meets the source rows from `i - back` up to `i - back + slots`."""
-
-    back: Expr
-    slots: Expr
-
-    def sources(self, first: Expr, last: Expr, low: Expr, high: Expr) -> tuple[Expr, Expr]:
-        """Return the range, within `low` to `high`, that rows `first` to `last` meet."""
-        return clamp(first - self.back, low, high), clamp(last - self.back + self.slots, low, high)
-
-    def outputs(self, begin: Expr, end: Expr, run: _Run) -> tuple[Expr, Expr]:
-        """Return the range of a run's rows that meet a source from `begin` up to `end`."""
-        low, high = begin + self.back - self.slots + 1, end + self.back
-        return clamp(low, run.first, run.stop), clamp(high, run.first, run.stop)
+def _runs(a: Arguments, size: int) -> Iterator[tuple[Run, Workspace]]:
+    shares = let(steps(a.length, size))
+    with tasks(a.batch * shares * a.heads) as task:
+        workspace, (batch, share, head) = Workspace(), unravel(task, shares, a.heads)
+        with runs(a, batch, head, share, size) as run:
+            yield run, workspace
 
 
 def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, block: int) -> Any:
@@ -97,10 +47,10 @@ def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, bl
     width = columns * v.lanes
     with Function(name) as function:
         a = function.declare(signatures.BAND_SCORES, dtype)
-        span, size = _Span(a.left, a.slots), a.size
+        span, size = Span(a), a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
 
-        with _runs(a.out, a.dilations, block) as (here, workspace):
+        with _runs(a, block) as (here, workspace):
             q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
             packed = scratch_rows(v, workspace, block, size, MAX_PRODUCT_SIZE)
             panel = workspace.array((MAX_PRODUCT_SIZE, width), v.scalar)
@@ -140,7 +90,7 @@ def _score_tile(v: Vectors, tile: Array, queries: list[Array], panel: Array) -> 
 
 
 def _store_slots(
-    v: Vectors, slots: Array, by_key: Array, i: Expr, part: tuple[Expr, Expr], span: _Span
+    v: Vectors, slots: Array, by_key: Array, i: Expr, part: tuple[Expr, Expr], span: Span
 ) -> None:
     """Copy query `i`'s scores for a part of the keys to the slots that point at them."""
     begin, end = span.sources(i, i, *part)
@@ -159,14 +109,13 @@ def weighted_sum(
     v = vectors_for(target, dtype)
     with Function(name) as function:
         a = function.declare(signatures.BAND_SUM, dtype)
-        left, transposed, slots, size = a.left, a.transposed != 0, a.slots, a.size
+        span, size = Span(a, a.transposed != 0), a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
-        span = _Span(let(select(transposed, slots - 1 - left, left)), slots)
-        ahead = let(select(transposed, index(32), index(rows)))
+        ahead = let(select(a.transposed != 0, index(32), index(rows)))
 
-        with _runs(a.out, a.dilations, block) as (here, workspace):
+        with _runs(a, block) as (here, workspace):
             source, result = here.sequence(a.values), here.sequence(a.out)
-            weight = _by_output_and_source(here.sequence(a.weights), left, transposed)
+            weight = span.by_output_and_source(here.sequence(a.weights))
             sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
             panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
             sums = sums.moved(-here.first)
@@ -182,18 +131,9 @@ def weighted_sum(
                 with pieces(*span.outputs(*part, here), rows) as (first, stop):
                     _sum_tile(terms, rows, first, stop, part, span)
             with loop(here.first, here.stop) as i:
-                begin, end = span.sources(i, i, 0, source.shape[0])
-                extra = let(v.splat(padding(a.fill, slots - (end - begin), dtype)))
+                extra = let(v.splat(padding(a.fill, span.empty_slots(i, source.shape[0]), dtype)))
                 v.write_row(result.at(i), lambda at: v.load(sums, (i, at)) + extra)
     return function.result
-
-
-def _by_output_and_source(weights: Array, left: Expr, transposed: Expr) -> Array:
-    """View `weights[query, key - query + left]` with the output row as the first index."""
-    per_key = weights.strides[1]
-    per_query = weights.strides[0] - per_key
-    strides = select(transposed, per_key, per_query), select(transposed, per_query, per_key)
-    return weights.view(left * per_key, (), strides)
 
 
 @dataclass(frozen=True)
@@ -238,7 +178,7 @@ class _Terms:
 
 
 def _sum_tile(
-    terms: _Terms, rows: int, first: Expr, stop: Expr, part: tuple[Expr, Expr], span: _Span
+    terms: _Terms, rows: int, first: Expr, stop: Expr, part: tuple[Expr, Expr], span: Span
 ) -> None:
     """Add the sources that all rows of a tile meet together, then each row's own.
 

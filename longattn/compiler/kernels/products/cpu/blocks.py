@@ -3,6 +3,7 @@
 `longattn.ops.block_product` describes the weight. Every floating-point tensor must be contiguous.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -74,37 +75,14 @@ class _Indices:
         return loop(self.pointers[row], self.pointers[row + 1])
 
 
-class _Dots:
-    """A register tile of dot products, between rows of two matrices."""
-
-    def __init__(self, v: Vectors, rows: int, columns: int) -> None:
-        self._v, self._shape = v, (rows, columns)
-        self._sums = local((rows * columns,), v.dtype)
-        for n in range(rows * columns):
-            self._sums[n] = v.splat(0)
-
-    def add(self, left: list[Array], right: list[Array], size: Expr) -> None:
-        v, sums = self._v, self._sums
-
-        def step(at: Expr, count: Expr | None) -> None:
-            factors = [let(v.load(row, at, count)) for row in left]
-            for c, row in enumerate(right):
-                other = let(v.load(row, at, count))
-                for r, factor in enumerate(factors):
-                    n = r * len(right) + c
-                    sums[n] = v.fma(factor, other, sums[n])
-
-        v.along(size, step)
-
-    def totals(self) -> Array:
-        """Return the dot products as a matrix of scalars."""
-        v, (rows, columns) = self._v, self._shape
-        sums = [self._sums[n] for n in range(rows * columns)]
-        sums += [v.splat(0)] * (-len(sums) % v.lanes)
-        totals = local((len(sums),), v.scalar)
-        for n in range(0, len(sums), v.lanes):
-            v.store(totals, n, v.sums(sums[n : n + v.lanes]))
-        return totals.view(0, self._shape, (columns, 1))
+def _totals(v: Vectors, dots: Array) -> Array:
+    """Add up the lanes of each vector in a matrix."""
+    sums = [dots[cell] for cell in itertools.product(*map(range, dots.shape))]
+    sums += [v.splat(0)] * (-len(sums) % v.lanes)
+    totals = local((len(sums),), v.scalar)
+    for n in range(0, len(sums), v.lanes):
+        v.store(totals, n, v.sums(sums[n : n + v.lanes]))
+    return totals.view(0, dots.shape, dots.strides)
 
 
 def _rows(array: Array, first: Expr, stop: Expr, count: int) -> list[Array]:
@@ -154,12 +132,13 @@ class _Product:
     def _dot_rows(self, i: Expr, block_row: Expr, rows: int, columns: int) -> None:
         _, height, width = self.blocks.shape
         with pieces(0, height, columns) as (first, stop):
-            dots = _Dots(self.v, rows, columns)
+            dots = self.v.registers(rows, columns)
             with self.indices.blocks_of(block_row) as block:
                 start = let(self.indices.columns[block] * width)
                 inputs = [self.x.at(i + r).moved(start) for r in range(rows)]
-                dots.add(inputs, _rows(self.blocks.at(block), first, stop, columns), width)
-            totals = dots.totals()
+                weights = _rows(self.blocks.at(block), first, stop, columns)
+                self.v.add_dots(dots, inputs, weights, width)
+            totals = _totals(self.v, dots)
             with loop(stop - first) as c:
                 output = let(block_row * height + first + c)
                 bias = self.bias_of(output)
@@ -302,9 +281,11 @@ def outer_product(name: str, target: CpuTarget, dtype: str, rows: int, columns: 
         with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
             left, right = y.moved(block_row * height), x.moved(indices.columns[block] * width)
             with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
-                dots = _Dots(v, rows, columns)
-                dots.add(_rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])
-                totals = dots.totals()
+                dots = v.registers(rows, columns)
+                v.add_dots(
+                    dots, _rows(left, *down, rows), _rows(right, *across, columns), x.shape[1]
+                )
+                totals = _totals(v, dots)
                 with loop(*down) as r, loop(*across) as c:
                     v.put(out, (block, r, c), totals[r - down[0], c - across[0]])
     return function.result

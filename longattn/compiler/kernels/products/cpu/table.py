@@ -8,10 +8,9 @@ from typing import Any
 
 from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, Function, index, tasks
+from longattn.compiler.cpu.program import Function, index, tasks
 from longattn.compiler.ir import (
     Expr,
-    Variable,
     branch,
     cast,
     div,
@@ -21,9 +20,8 @@ from longattn.compiler.ir import (
     unravel,
     when,
 )
-from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.products.cpu.panels import vectors_for
-from longattn.compiler.kernels.products.padding import padding
+from longattn.compiler.kernels.products.slots import padding
 
 
 def scores(name: str, target: CpuTarget, dtype: str) -> Any:
@@ -38,20 +36,10 @@ def scores(name: str, target: CpuTarget, dtype: str) -> Any:
                 query, key = a.queries.at(batch, i, head), a.keys.at(batch, j, head)
                 branch(
                     j >= 0,
-                    lambda: v.put(a.out, where, _dot(v, query, key)),
+                    lambda: v.put(a.out, where, v.dot(query, key, a.size)),
                     lambda: v.put(a.out, where, cast(a.fill, v.scalar)),
                 )
     return function.result
-
-
-def _dot(v: Vectors, a: Array, b: Array) -> Expr:
-    total = Variable(v.splat(0), v.dtype)
-
-    def add(at: Expr, count: Expr | None) -> None:
-        total.value = v.fma(v.load(a, at, count), v.load(b, at, count), total.value)
-
-    v.along(a.shape[0], add)
-    return v.sum(total.value)
 
 
 def weighted_sum(name: str, target: CpuTarget, dtype: str, columns: int) -> Any:

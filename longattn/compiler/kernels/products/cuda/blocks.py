@@ -10,7 +10,7 @@ from typing import Any
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
-from longattn.compiler.ir import Arguments, given
+from longattn.compiler.ir import Arguments, bisect, given
 from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
 
 
@@ -29,14 +29,8 @@ class _Indices:
         return begin, end, cu.let(cu.all_of(ordered, whole))
 
     def row_of(self, block: Expr) -> Expr:
-        """Find a block's row by bisection."""
-        low, high = cu.Variable(0, "int64"), cu.Variable(self.block_rows)
-        with cu.repeat_while(high.value - low.value > 1):
-            middle = cu.let(cu.div(low.value + high.value, 2))
-            before = cu.let(self._pointers[middle] <= block)
-            low.value = cu.select(before, middle, low.value)
-            high.value = cu.select(before, high.value, middle)
-        return cu.let(low.value)
+        first = cu.const(1, "int64")
+        return cu.let(bisect(first, self.block_rows, lambda row: self._pointers[row] <= block) - 1)
 
     def column_of(self, block: Expr, block_columns: Expr) -> tuple[Expr, Expr]:
         """Return a block's column, or 0 if that is not sound, and whether it is."""

@@ -8,7 +8,7 @@ from typing import Any
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.kernels.products.cuda.tile import unravel
-from longattn.compiler.kernels.products.padding import padding
+from longattn.compiler.kernels.products.slots import padding
 
 
 def scores(name: str, dtype: str, threads: int) -> Any:

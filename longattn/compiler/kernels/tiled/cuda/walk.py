@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from longattn._spec.signatures.attention import LABEL
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.ir import bisect
 from longattn.compiler.isa.warp_cores import WARPS, Cores, Rows
 from longattn.compiler.kernels.tiled.cuda.own_rows import ROW_FIELDS, OwnRows, Side
 from longattn.compiler.kernels.tiled.lines import listed_blocks
@@ -143,13 +144,7 @@ class Walk:
 
     def _search(self, first: Expr, end: Expr, block: Expr) -> Expr:
         """Return the first index in a range whose block is at least `block`."""
-        low, high = cu.Variable(first), cu.Variable(end)
-        with cu.repeat_while(low.value < high.value):
-            middle = cu.let(low.value + ((high.value - low.value) >> 1))
-            below = cu.let(self._indices[middle] < block)
-            low.value = cu.select(below, middle + 1, low.value)
-            high.value = cu.select(below, high.value, middle)
-        return low.value
+        return bisect(first, end, lambda entry: self._indices[entry] < block)
 
     def _load_block(self, number: Expr) -> None:
         with cu.when(number < self._count.value):
