@@ -11,7 +11,7 @@ from longattn._spec.signatures import attention as signatures
 
 SIGNATURES = {
     "tiled_forward": signatures.CPU_TILED_FORWARD,
-    "gather_forward": signatures.CPU_GATHER_FORWARD,
+    "gather_forward": signatures.GATHER_FORWARD,
 }
 
 

@@ -6,6 +6,8 @@ LABEL, FIRST, END = range(3)  # The fields of a segment.
 TOP, TOTAL = range(2)  # The fields of a carried softmax.
 #: The tiled CUDA kernels pad a head to the next of these sizes.
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
+#: Decoding shares the keys among tasks in splits of this many.
+DECODE_SPLIT = 1024
 
 _QUERIES, _KEYS = "batch heads queries", "batch key_heads keys"
 
@@ -57,19 +59,40 @@ def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
     )
 
 
-_CPU = *_COMMON, *_BAND, _table("dilations", "steps", optional=False), *_LISTS
-_CPU_BACKWARD = *_CPU, *_RESULTS, *_grads("float32")
+_CPU_BAND = *_COMMON, *_BAND, _table("dilations", "steps", optional=False)
 _BLOCK_SIZE = Argument("block_size")
+_CPU_TILED = *_CPU_BAND, *_LISTS, _BLOCK_SIZE
 #: `share` is the most queries that the caller wants in one task.
-CPU_TILED_FORWARD = Signature("tiled_forward", *_CPU, *_FORWARD, _BLOCK_SIZE, Argument("share"))
+CPU_TILED_FORWARD = Signature("tiled_forward", *_CPU_TILED, *_FORWARD, Argument("share"))
 #: `ops._backends.cpu.schedule.Portion` describes a row of `portions`.
 CPU_TILED_BACKWARD = Signature(
-    "tiled_backward", *_CPU_BACKWARD, _BLOCK_SIZE, _table("portions", "count 7", "int64", False)
+    "tiled_backward",
+    *_CPU_TILED,
+    *_RESULTS,
+    *_grads("float32"),
+    _table("portions", "count 7", "int64", False),
 )
-CPU_GATHER_FORWARD = Signature("gather_forward", *_CPU, *_FORWARD)
-CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *CPU_GATHER_FORWARD.arguments)
+#: `fold` heads of one group, with one dilation, share a task. With one split, it needs no tables.
+CPU_DECODE = Signature(
+    "decode",
+    *_CPU_BAND,
+    *_FORWARD,
+    Argument("fold"),
+    _table("split_sums", f"{_QUERIES} splits value_size", "float32"),
+    _table("split_softmax", f"{_QUERIES} splits 2", "float32"),
+)
+CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
+GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD)
+CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *GATHER_FORWARD.arguments)
 CPU_GATHER_BACKWARD = Signature(
-    "gather_backward", *_CPU_BACKWARD, *_TRANSPOSED_LISTS, _DELTA, Argument("one_pass")
+    "gather_backward",
+    *_COMMON,
+    *_LISTS,
+    *_TRANSPOSED_LISTS,
+    *_RESULTS,
+    *_grads("float32"),
+    _DELTA,
+    Argument("one_pass"),
 )
 
 # One launch serves `head_count` result heads from `first_head`, which have the same dilation.
@@ -93,7 +116,6 @@ CUDA_TILED_BACKWARD_KEY = Signature(
     *_TRANSPOSED_LISTS,
     *_grads(ELEMENT, "batch result_heads keys")[1:],
 )
-CUDA_GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD)
 CUDA_GATHER_BACKWARD_QUERIES = Signature(
     "gather_backward_queries", *_COMMON, *_LISTS, *_RESULTS, _DELTA, _GRAD_QUERY
 )

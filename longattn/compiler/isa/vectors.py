@@ -111,6 +111,15 @@ class Vectors:
             with loop(groups * group, count) as step:
                 body(let(step * self.lanes), 1)
 
+    def in_strips(
+        self, size: Expr, group: int, strip: Callable[[Expr, int, Expr | None], None]
+    ) -> None:
+        """Cover a row with `strip(first column, vectors, lanes if not all)`."""
+        whole = let(T.truncdiv(size, self.lanes))
+        self.in_groups(whole, group, lambda column, vectors: strip(column, vectors, None))
+        with when(whole * self.lanes < size):
+            strip(let(whole * self.lanes), 1, let(size - whole * self.lanes))
+
     def read_row(self, scratch: Array, row: Array) -> None:
         """Copy a tensor's row, of any stride, into scratch. Zeros fill the last vector."""
         size = row.shape[0]
@@ -181,13 +190,19 @@ class Vectors:
 
     def reduce(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combine the lanes of one vector into a scalar."""
-        distance = self.lanes // 2
-        while distance:
-            value = let(value)
+        return self.first_lane(self.fold(value, combine, 1))
+
+    def fold(self, value: Expr, combine: Callable[[Expr, Expr], Expr], period: int) -> Expr:
+        """Give each lane the combination of all lanes that lie a multiple of `period` from it."""
+        distance, value = self.lanes // 2, let(value)
+        while distance >= period:
             swapped = tirx.Shuffle([value], [lane ^ distance for lane in range(self.lanes)])
-            value = combine(value, let(swapped))
-            distance //= 2
-        return self.first_lane(value)
+            value, distance = let(combine(value, let(swapped))), distance // 2
+        return value
+
+    def repeat(self, value: Expr, times: int) -> Expr:
+        """Repeat each of the first lanes, until the vector is full."""
+        return let(tirx.Shuffle([let(value)], [lane // times for lane in range(self.lanes)]))
 
     def first_lane(self, value: Expr) -> Expr:
         """Return lane 0 as a scalar."""

@@ -6,6 +6,7 @@ from longattn._spec.targets import CpuTarget
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 _GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
+_DECODE_SPACE = {"vectors": (2, 4, 8), "chunk": (16, 32, 64, 128)}
 _PRODUCT_SPACE = {
     "rows": (2, 4, 6, 8),
     "columns": (2, 3, 4),
@@ -35,11 +36,15 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     }
     single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
     grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
+    alone = {"vectors": 8, "chunk": 32}, _DECODE_SPACE
+    together = {"vectors": 4 if many else 2, "chunk": 32}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
     return [
         *family(attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate", tile, space),
         *family(attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate", tile, space),
-        *family(attention.CPU_GATHER_FORWARD, forward, *single, heads=1),
+        *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, team=1),
+        *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, team=4),
+        *family(attention.GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
         *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
     ]

@@ -20,7 +20,7 @@ class CpuScoring(Scoring):
         fits = ir.maximum(a.size, a.value_size) <= MAX_HEAD_SIZE
         function.require(fits, f"head sizes must not exceed {MAX_HEAD_SIZE}")
         super().__init__(a, v)
-        self.v, self.listed = v, ir.given(a.pointers)
+        self.v = v
 
     def dilation(self, head: Expr) -> Expr:
         """Return one query head's dilation."""
@@ -41,6 +41,12 @@ class CpuScoring(Scoring):
             a.lse[query] = lse
 
         ir.branch(a.suspend != 0, suspend, finish)
+
+    def finish_row(self, query: tuple[Expr, ...], sums: Array, top: Expr, total: Expr) -> None:
+        """`write`, for one query on its own."""
+        top, total = let(top), let(total)
+        results = self.finish(self.v.splat(top), self.v.splat(total))
+        self.write(query, sums, (top, total, *map(self.v.first_lane, results)))
 
 
 def append(found: Array, count: Variable, item: Expr, keep: Expr) -> None:

@@ -62,7 +62,7 @@ def _around(side: int, least: int) -> list[int]:
 def _gather() -> list[Kernel]:
     sizes = {"threads": 128, "edges": 2}, {"threads": (64, 128, 256), "edges": (1, 2, 4)}
     return [
-        *family(attention.CUDA_GATHER_FORWARD, "gather.cuda.gather:forward", *sizes),
+        *family(attention.GATHER_FORWARD, "gather.cuda.gather:forward", *sizes),
         *family(
             attention.CUDA_GATHER_BACKWARD_QUERIES, "gather.cuda.gather:backward_queries", *sizes
         ),

@@ -10,10 +10,9 @@ from longattn.ops._backends.launch import Arguments, launch
 
 
 def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    """Without lists, this walks the band."""
     query, key, value = inputs
-    grouped = query.shape[1] != key.shape[1] and len(settings["dilation"]) == 1
-    signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.CPU_GATHER_FORWARD
+    grouped = query.shape[1] != key.shape[1]
+    signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.GATHER_FORWARD
     arguments = for_forward((query, dense_rows(key), dense_rows(value)), settings)
     launch(signature, query, arguments)
     return arguments["out"], arguments["lse"]

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import CPU_TILED_BACKWARD, CPU_TILED_FORWARD
-from longattn.ops._backends.cpu import gather, schedule
+from longattn.ops._backends.cpu import decode, schedule
 from longattn.ops._backends.cpu._tensors import constant, for_backward, for_forward
 from longattn.ops._backends.interface import Inputs, empty_carry
 from longattn.ops._backends.launch import Arguments, launch
 
-#: With no more queries than this in a residue class, a tile would be mostly empty lanes.
-_FEW_QUERIES = 4
+#: With no more queries than this in a residue class, reading the keys takes most of the time.
+_FEW_QUERIES = 16
 _TASKS_PER_THREAD = 4
 
 
@@ -24,7 +24,7 @@ def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
     if settings["block_size"]:
         share = MAX_LENGTH  # A line's chunks depend on its first query: keep stretches fixed.
     elif few and key.stride(3) == 1 == value.stride(3):
-        return gather.forward(inputs, settings)
+        return decode.forward(inputs, settings)
     else:
         share = 1 + (batch * heads * queries - 1) // (_TASKS_PER_THREAD * torch.get_num_threads())
     arguments = for_forward(inputs, settings)

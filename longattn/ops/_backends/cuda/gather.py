@@ -11,7 +11,7 @@ from longattn.ops._backends.launch import Arguments, launch
 
 def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
     query, arguments = inputs[0], for_forward(inputs, settings)
-    launch(signatures.CUDA_GATHER_FORWARD, query, arguments)
+    launch(signatures.GATHER_FORWARD, query, arguments)
     return trimmed(arguments["out"], query, inputs[2].shape[3]), arguments["lse"]
 
 

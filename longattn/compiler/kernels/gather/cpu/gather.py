@@ -1,14 +1,10 @@
-"""Gather attention: each query walks a list of keys, and each key the transposed list.
-
-Without a list, the forward pass walks the band. That serves calls with too few queries to fill
-a tile, as in decoding.
-"""
+"""Gather attention: each query walks a list of keys, and each key the transposed list."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, CPU_GATHER_FORWARD
+from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, GATHER_FORWARD
 from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
@@ -23,12 +19,9 @@ _AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its u
 
 
 def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
-    """Return the forward kernel, for `heads` query heads of one group at a time.
-
-    Several heads read each key once between them, so they must have the same dilation.
-    """
+    """Return the forward kernel. `heads` query heads of one group read each key once."""
     with Function(name) as function:
-        s = CpuScoring(function, CPU_GATHER_FORWARD, dtype, Vectors(target))
+        s = CpuScoring(function, GATHER_FORWARD, dtype, Vectors(target))
         teams = let(steps(s.group, heads))
         with _runs(s.a.batch, s.a.key_heads * teams, s.a.queries) as (batch, team, run):
             key_head, team = unravel(team, teams)
@@ -59,7 +52,7 @@ def _attend(
         _prefetch_own((batch, head, i), s.a.query, s.a.out)
     _prefetch_next_head(s, shared, i)
     key_rows, value_rows = s.key_rows(*shared)
-    with _keys_of(keys, batch, heads[0], i):
+    with _keys_of(keys, batch, i):
         keys.dots(scores, queries, key_rows)
         decays = [
             _update_softmax(keys, x, *each) for x, each in zip(scores, softmaxes, strict=True)
@@ -71,8 +64,7 @@ def _attend(
         keys.prefetch(value_rows, 0, keys.count)
         keys.combine(sums, scores, value_rows, decays)
     for head, row, (top, total) in zip(heads, sums, softmaxes, strict=True):
-        state = top.value, let(v.splat(v.sum(total.value)))
-        s.write((batch, head, i), row, [v.first_lane(x) for x in (*state, *s.finish(*state))])
+        s.finish_row((batch, head, i), row, v.first_lane(top.value), v.sum(total.value))
 
 
 def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
@@ -111,23 +103,11 @@ def _runs(
         yield b, h, (run * size, ir.minimum((run + 1) * size, length))
 
 
-def _keys_of(keys: Neighbours, batch: Expr, head: Expr, i: Expr) -> Any:
+def _keys_of(keys: Neighbours, batch: Expr, i: Expr) -> Any:
     """Loop over the chunks of keys that a query sees."""
-    s, begin, end = keys.scoring, Variable(0), Variable(0)
-    centre, dilation = let(i + s.a.q_offset), s.dilation(head)
-
-    def listed() -> None:
-        begin.value, end.value = s.a.pointers[i], s.a.pointers[i + 1]
-
-    def band() -> None:
-        low, high, _ = s.bounds(batch, i, dilation)
-        begin.value, end.value = -((centre - low) // dilation), (high - centre) // dilation + 1
-
-    ir.branch(s.listed, listed, band)
-    span, filters = (let(begin.value), let(end.value)), ir.any_of(s.masked, s.packed)
-    return keys.each(
-        Entries(s.a.indices, *span, filters, lambda j: s.allows(batch, i, j), centre, dilation)
-    )
+    s, filters = keys.scoring, ir.any_of(keys.scoring.masked, keys.scoring.packed)
+    begin, end = (let(index(s.a.pointers[i + n])) for n in range(2))
+    return keys.each(Entries(s.a.indices, begin, end, filters, lambda j: s.allows(batch, i, j)))
 
 
 def _update_softmax(keys: Neighbours, row: Array, top: Variable, total: Variable) -> Expr:
@@ -154,7 +134,7 @@ def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
 
 def _prefetch_next_head(s: CpuScoring, head: tuple[Expr, Expr], i: Expr) -> None:
     """Stream the next head's keys out of main memory, before a graph asks for them at random."""
-    with when(ir.all_of(s.listed, head[1] + 1 < s.a.key_heads, i < s.a.keys)):
+    with when(ir.all_of(head[1] + 1 < s.a.key_heads, i < s.a.keys)):
         for rows in s.key_rows(head[0], head[1] + 1):
             rows.prefetch(i)
 
@@ -183,7 +163,7 @@ class _Backward:
                 v.read_row(row, tensor.at(*where))
             a.delta[where] = delta = scoring.delta(a, where, v.dot(out, grad_out, a.value_size))
             dropout = self.s.dropout(batch, head)
-            with _keys_of(keys, *where):
+            with _keys_of(keys, batch, i):
                 keys.dots([self.weights], [query], key_rows)
                 keys.dots([self.grad_scores], [grad_out], value_rows)
                 with when(scatter), loop(keys.count) as t:

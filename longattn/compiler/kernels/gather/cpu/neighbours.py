@@ -20,15 +20,13 @@ _AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
 
 @dataclass(frozen=True)
 class Entries:
-    """The entries `[begin, end)` of a list, or with no list, the steps along a band."""
+    """The entries `[begin, end)` of a list."""
 
     indices: Array
     begin: Expr
     end: Expr
     filters: Expr  # If false, `keeps` always holds.
     keeps: Callable[[Expr], Expr]  # Of a position.
-    centre: Expr = 0
-    spacing: Expr = 0
 
 
 class Neighbours:
@@ -58,26 +56,15 @@ class Neighbours:
 
             def filtered() -> None:
                 with loop(start, stop) as entry:
-                    found = Variable(entries.centre + entry * entries.spacing)
-                    with when(self.scoring.listed):
-                        found.value = entries.indices[entry]
-                    append(self.positions, count, found.value, entries.keeps(found.value))
+                    found = let(entries.indices[entry])
+                    append(self.positions, count, found, entries.keeps(found))
 
-            def listed() -> None:
+            def whole() -> None:
+                count.value = stop - start
                 v.along(
                     let(stop - start),
                     lambda t, n: v.store(self.positions, t, v.load(entries.indices, start + t, n)),
                 )
-
-            def spaced() -> None:
-                gap = v.splat(entries.spacing, "int32")
-                first = v.splat(entries.centre + start * entries.spacing, "int32")
-                with loop(steps(stop - start, v.lanes)) as t:
-                    v.store(self.positions, t * v.lanes, first + v.ramp(t * v.lanes) * gap)
-
-            def whole() -> None:
-                count.value = stop - start
-                branch(self.scoring.listed, listed, spaced)
 
             branch(entries.filters, filtered, whole)
             self.count, self._start = let(count.value), start
@@ -117,10 +104,7 @@ class Neighbours:
     def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
         """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
         indices, ahead = self._entries.indices, self._start + _AHEAD
-        with (
-            when(self.scoring.listed),
-            loop(ahead + first, ir.minimum(ahead + last, indices.shape[0])) as entry,
-        ):
+        with loop(ahead + first, ir.minimum(ahead + last, indices.shape[0])) as entry:
             others.prefetch(indices[entry], level=1)
 
     def scatter(self, others: Array, weights: Array, own: Array) -> None:
@@ -135,7 +119,7 @@ class Neighbours:
                 for at, vector in zip(columns, mine, strict=True):
                     v.store(row, at, v.fma(weight, vector, v.load(row, at, count)), count)
 
-        self._strips(others.shape[1], strip)
+        v.in_strips(others.shape[1], self._vectors, strip)
 
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
@@ -162,11 +146,4 @@ class Neighbours:
                 for at, vector in zip(columns, result, strict=True):
                     v.store(row, at, vector)
 
-        self._strips(others.shape[1], strip)
-
-    def _strips(self, size: Expr, strip: Callable[[Expr, int, Expr | None], None]) -> None:
-        """Cover a row with `strip(first column, vectors, lanes if not all)`."""
-        whole = let(ir.div(size, self.v.lanes))
-        self.v.in_groups(whole, self._vectors, lambda column, vectors: strip(column, vectors, None))
-        with when(whole * self.v.lanes < size):
-            strip(let(whole * self.v.lanes), 1, let(size - whole * self.v.lanes))
+        v.in_strips(others.shape[1], self._vectors, strip)

@@ -28,7 +28,7 @@ from longattn.compiler.scoring import Scoring
 def forward(name: str, dtype: str, threads: int, edges: int) -> Any:
     """Write `out` and `lse`, with an online softmax over each query's edges."""
     with cu.Definition(name) as kernel:
-        a = kernel.declare(signatures.CUDA_GATHER_FORWARD, dtype)
+        a = kernel.declare(signatures.GATHER_FORWARD, dtype)
         kernel.require(a.suspend == 0, "only tiled attention can be suspended")
         s = Scoring(a, scalars)
         team = Team(kernel, a, a.query, threads)

@@ -13,12 +13,10 @@ from longattn.compiler.ir import (
     Expr,
     branch,
     cast,
-    div,
     let,
     loop,
     select,
     unravel,
-    when,
 )
 from longattn.compiler.kernels.products.cpu.panels import vectors_for
 from longattn.compiler.kernels.products.slots import padding
@@ -47,8 +45,6 @@ def weighted_sum(name: str, target: CpuTarget, dtype: str, columns: int) -> Any:
     v = vectors_for(target, dtype)
     with Function(name) as function:
         a = function.declare(signatures.TABLE_SUM, dtype)
-        size, sources, whole = a.size, a.sources, let(div(a.size, v.lanes))
-
         with tasks(a.batch * a.length * a.heads) as task:
             batch, i, head = unravel(task, a.length, a.heads)
             first = let(index(a.pointers[i]))
@@ -56,19 +52,17 @@ def weighted_sum(name: str, target: CpuTarget, dtype: str, columns: int) -> Any:
             extra = let(v.splat(padding(a.fill, a.slots - terms, dtype)))
 
             def weight(_: int, term: Expr) -> Expr:
-                query = select(a.transposed != 0, index(sources[first + term]), i)
+                query = select(a.transposed != 0, index(a.sources[first + term]), i)
                 return v.get(a.weights, (batch, query, head, a.term_slots[first + term]))
 
-            def add_up(at: Expr, vectors: int, count: Expr | None = None) -> None:
+            def add_up(at: Expr, vectors: int, count: Expr | None) -> None:
                 def value(term: Expr, c: int) -> Expr:
-                    where = batch, sources[first + term], head, at + c * v.lanes
+                    where = batch, a.sources[first + term], head, at + c * v.lanes
                     return v.load(a.values, where, count)
 
                 (totals,) = v.product(v.zeros(1, vectors), terms, weight, value)
                 for c, total in enumerate(totals):
                     v.store(a.out, (batch, i, head, at + c * v.lanes), total + extra, count)
 
-            v.in_groups(whole, columns, add_up)
-            with when(whole * v.lanes < size):
-                add_up(whole * v.lanes, 1, size - whole * v.lanes)
+            v.in_strips(a.size, columns, add_up)
     return function.result

@@ -44,7 +44,7 @@ class Chunk:
 
         No later chunk has a key numbered below `following`, which is huge after the last one.
         """
-        stretch, a, listed = self.stretch, self._scoring.a, self._scoring.listed
+        stretch, a, listed = self.stretch, self._scoring.a, ir.given(self._scoring.a.pointers)
         cursor = Variable(steps(stretch.low - self._residue, stretch.dilation))
         entry, last_entry = Variable(0), Variable(0)
         with when(listed):

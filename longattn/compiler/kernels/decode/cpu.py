@@ -1,0 +1,211 @@
+"""Decoding on the CPU: all queries and heads that share a key head read each key once.
+
+A task takes some rows, each one query of one head, across one split of the keys. Keys and values
+are read where they lie, with vectors along the head, while the next chunk is prefetched. Splits
+have a fixed size and are merged in their order, so the bits do not depend on the threads.
+"""
+
+import math
+from typing import Any
+
+from longattn._spec.signatures.attention import CPU_DECODE, DECODE_SPLIT, TOP, TOTAL
+from longattn._spec.targets import CpuTarget
+from longattn.compiler import ir, scoring
+from longattn.compiler.cpu.program import Array, Function, Workspace, index, local, tasks
+from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
+from longattn.compiler.isa.vector_cores import PITCH
+from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.kernels.decode.stream import Stream
+from longattn.compiler.kernels.tiled.lines import Lines
+from longattn.compiler.scoring import NOWHERE, Bounds
+
+_ROWS = 64  # The most in one task.
+_HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
+
+
+def generate(name: str, target: CpuTarget, dtype: str, team: int, vectors: int, chunk: int) -> Any:
+    """Work on `team` rows at a time, and on `vectors` of a value. `a.fold` heads share a task."""
+    with Function(name) as function:
+        s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
+        a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
+        most = Variable(0)
+        with loop(a.steps) as head:
+            lines = Lines(index(0), s.dilation(head), index(0), a.queries)
+            most.value = maximum(most.value, lines.count * steps(lines.longest * a.fold, _ROWS))
+        parts = let(most.value)
+
+        with tasks(a.batch * units * parts * a.splits) as task:
+            batch, unit, part, split = ir.unravel(task, units, parts, a.splits)
+            head = let(unit * a.fold)
+            lines = Lines(index(0), s.dilation(head), index(0), a.queries)
+            line, part = ir.unravel(part, let(steps(lines.longest * a.fold, _ROWS)))
+            first, count = lines.line(line)
+            count = let(minimum(count * a.fold - part * _ROWS, _ROWS))
+            with when(ir.all_of(line < lines.count, count > 0)):
+                rows = _Rows(s, team, (batch, head, first), lines.dilation, part * _ROWS, count)
+                rows.attend(split, vectors, chunk)
+        with when(a.splits > 1), tasks(a.batch * a.heads) as task, loop(a.queries) as query:
+            _merge(s, (*ir.unravel(task, a.heads), query))
+    return function.result
+
+
+class _Rows:
+    """A task's rows, in teams. A vector of scores holds a team's rows for each of a few keys."""
+
+    def __init__(
+        self,
+        s: CpuScoring,
+        team: int,
+        origin: tuple[Expr, Expr, Expr],
+        dilation: Expr,
+        skipped: Expr,
+        count: Expr,
+    ) -> None:
+        """Take `count` rows after the first `skipped` of a line, which run through heads first."""
+        self.s, self.v, self.team, self.space = s, s.v, team, Workspace()
+        self.origin, self.dilation, self.count = origin, dilation, count
+        self.teams, self._skipped = let(steps(count, team)), skipped
+        self.queries, self.sums = (self.space.array((_ROWS, PITCH)) for _ in range(2))
+        self.known = self.space.array((_ROWS // team, _QUERY + 1, s.v.lanes), "int32")
+        self.top, self.total = (self.space.array((_ROWS // team, s.v.lanes)) for _ in range(2))
+
+    def attend(self, split: Expr, vectors: int, chunk: int) -> None:
+        s, v, (batch, head, first) = self.s, self.v, self.origin
+        low, high = self._open(split)
+        residue = let((first + s.a.q_offset) % self.dilation)
+        begin = let(steps(low - residue, self.dilation) + split * DECODE_SPLIT)
+        end = let(steps(high + 1 - residue, self.dilation))
+        end = let(ir.select(split + 1 < s.a.splits, minimum(end, begin + DECODE_SPLIT), end))
+        stream = Stream(
+            s, self.space, (batch, ir.div(head, s.group)), residue, self.dilation, chunk
+        )
+        scores = self.space.array((stream.capacity * self.team,))
+        with stream.chunks(begin, end, self.teams), loop(self.teams) as team:
+            self._score(stream, team, scores)
+            decay = self._weigh(stream, team, scores)
+            sums = [self.sums.at(team * self.team + r) for r in range(self.team)]
+
+            def strip(column: Expr, count: int, lanes: Expr | None) -> None:
+                columns = [column + c * v.lanes for c in range(count)]
+                stream.prefetch(stream.count * count)
+                results = v.product(
+                    v.zeros(self.team, count),
+                    stream.count,
+                    lambda r, t: scores[t * self.team + r],
+                    lambda t, c: v.load(stream.value(t), columns[c], lanes),
+                )
+                for r, row in enumerate(sums):
+                    for at, result in zip(columns, results[r], strict=True):
+                        v.store(row, at, v.fma(v.load(row, at), decay[r], result))
+
+            v.in_strips(s.a.value_size, vectors, strip)
+        self._close(split)
+
+    def _where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        """Spare rows of the last team repeat the last one."""
+        (batch, head, first), row = self.origin, self._skipped + minimum(row, self.count - 1)
+        step, member = ir.unravel(row, self.s.a.fold)
+        return batch, let(head + member), let(first + step * self.dilation)
+
+    def _open(self, split: Expr) -> tuple[Expr, Expr]:
+        """Load the rows, and return the first and the last key that any may see."""
+        s, v, low, high = self.s, self.v, Variable(NOWHERE), Variable(-1)
+        with loop(self.teams * self.team) as row:
+            where, (team, place) = self._where(row), ir.unravel(row, self.team)
+            bounds = s.bounds(where[0], where[2], self.dilation)
+            with when(bounds.low <= bounds.high):
+                low.value, high.value = (
+                    minimum(low.value, bounds.low),
+                    maximum(high.value, bounds.high),
+                )
+            v.read_row(self.queries.at(row), s.a.query.at(*where))
+            v.fill_row(self.sums.at(row), s.a.value_size)
+            top, total = Variable(scoring.LOWEST), Variable(0.0)
+            with when(split == 0):
+                top.value, total.value = s.start(where)
+                with when(s.resumes):
+                    v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
+            for lane in range(0, v.lanes, self.team):
+                for field, value in enumerate((*bounds, *where[1:])):
+                    self.known[team, field, place + lane] = value
+                self.top[team, place + lane] = top.value
+                self.total[team, place + lane] = 0.0 if lane else total.value
+        return let(low.value), let(high.value)
+
+    def _score(self, stream: Stream, team: Expr, scores: Array) -> None:
+        s, v, keys = self.s, self.v, self.v.lanes // self.team
+        own = [self.queries.at(team * self.team + r) for r in range(self.team)]
+        pairs = 2 if v.lanes < 8 else 1  # Fewer than eight sums would wait for each other.
+        with loop(steps(stream.count, keys * pairs)) as step:
+            t = let(step * (keys * pairs))
+            stream.prefetch(steps(s.a.size, v.lanes) * (keys * pairs))
+            dots = v.registers(keys * pairs, self.team)
+            v.add_dots(dots, [stream.key(t + n) for n in range(keys * pairs)], own, s.a.size)
+            for n in range(0, keys * pairs, keys):
+                each = [dots[n + k, r] for k in range(keys) for r in range(self.team)]
+                v.store(scores, (t + n) * self.team, v.sums(each))
+
+    def _weigh(self, stream: Stream, team: Expr, scores: Array) -> Array:
+        """Turn products into weights, and return what each row's sums must be multiplied by."""
+        s, v, keys = self.s, self.v, self.v.lanes // self.team
+        *bounds, heads, queries = (let(v.load(self.known, (team, n, 0))) for n in range(_QUERY + 1))
+        old, vectors = let(v.load(self.top, (team, 0))), let(steps(stream.count, keys))
+        top = Variable(old)
+
+        def of_keys(table: Array, step: Expr) -> Expr:
+            return v.repeat(v.load(table, step * keys), self.team)
+
+        with loop(vectors) as step:
+            score, _ = s.score(v.load(scores, step * v.lanes))
+            seen = Bounds(*bounds).hold(
+                of_keys(stream.positions, step), of_keys(stream.labels, step)
+            )
+            v.store(scores, step * v.lanes, score := let(ir.select(seen, score, -math.inf)))
+            top.value = maximum(score, top.value)
+        new = v.fold(top.value, maximum, self.team)
+        decay, total = scoring.decay(v, old, new), Variable(v.splat(0))
+        with loop(vectors) as step:
+            weights = scoring.weight(v, v.load(scores, step * v.lanes), new)
+            v.store(scores, step * v.lanes, weights)
+            total.value += weights
+        with when(s.dropping), loop(vectors) as step:
+            kept = s.kept(
+                s.dropout(self.origin[0], heads), queries, of_keys(stream.positions, step)
+            )
+            v.store(scores, step * v.lanes, v.load(scores, step * v.lanes) * kept)
+        v.store(self.top, (team, 0), new)
+        v.store(self.total, (team, 0), v.fma(v.load(self.total, (team, 0)), decay, total.value))
+        v.store(decays := self.space.array((v.lanes,)), 0, decay)
+        return decays
+
+    def _close(self, split: Expr) -> None:
+        s, v = self.s, self.v
+        with loop(self.count) as row:
+            where, (team, place) = self._where(row), ir.unravel(row, self.team)
+            parts = [self.total[team, place + lane] for lane in range(0, v.lanes, self.team)]
+            top, total, sums = self.top[team, place], sum(parts[1:], parts[0]), self.sums.at(row)
+
+            def leave() -> None:
+                v.write_row(s.a.split_sums.at(*where, split), lambda d: v.load(sums, d))
+                softmax = s.a.split_softmax.at(*where, split)
+                softmax[TOP], softmax[TOTAL] = top, total
+
+            ir.branch(s.a.splits > 1, leave, lambda: s.finish_row(where, sums, top, total))
+
+
+def _merge(s: CpuScoring, where: tuple[Expr, ...]) -> None:
+    v, softmax = s.v, s.a.split_softmax.at(*where)
+    sums, part = (local((PITCH,), "float32") for _ in range(2))
+    top, total = Variable(scoring.LOWEST), Variable(v.splat(0))
+    with loop(s.a.splits) as split:
+        top.value = maximum(top.value, softmax[split, TOP])
+    v.fill_row(sums, s.a.value_size)
+    with loop(s.a.splits) as split:
+        share = scoring.decay(v, v.splat(softmax[split, TOP]), v.splat(top.value))
+        total.value = v.fma(share, softmax[split, TOTAL], total.value)
+        v.read_row(part, s.a.split_sums.at(*where, split))
+        with loop(steps(s.a.value_size, v.lanes)) as step:
+            at = let(step * v.lanes)
+            v.store(sums, at, v.fma(share, v.load(part, at), v.load(sums, at)))
+    s.finish_row(where, sums, top.value, v.first_lane(total.value))

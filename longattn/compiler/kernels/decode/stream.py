@@ -1,0 +1,91 @@
+"""Passes one head's keys and values by in chunks, and fetches the next chunk meanwhile."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from longattn._spec.signatures.attention import LABEL
+from longattn.compiler import ir
+from longattn.compiler.cpu.program import Array, Workspace
+from longattn.compiler.ir import Expr, Variable, let, loop, steps, when
+from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
+from longattn.compiler.scoring import NOWHERE
+
+
+class Stream:
+    """The keys at `residue + number * dilation`, less the padding. Their last stride must be 1."""
+
+    def __init__(
+        self,
+        s: CpuScoring,
+        space: Workspace,
+        head: tuple[Expr, Expr],
+        residue: Expr,
+        dilation: Expr,
+        chunk: int,
+    ) -> None:
+        self._s, self._batch, self._chunk = s, head[0], chunk
+        self._residue, self._dilation, self._rows = residue, dilation, s.key_rows(*head)
+        self.capacity = chunk + 4 * s.v.lanes
+        self.positions, self.labels, self._read = (
+            space.array((self.capacity,), "int32") for _ in range(3)
+        )
+
+    def key(self, t: Expr) -> Array:
+        return self._rows[0].at(self._read[t])
+
+    def value(self, t: Expr) -> Array:
+        return self._rows[1].at(self._read[t])
+
+    @contextmanager
+    def chunks(self, begin: Expr, end: Expr, passes: Expr) -> Iterator[None]:
+        """Loop over the chunks that have a key, among the numbers `[begin, end)`.
+
+        Vectors run past the last key. There, the position is NOWHERE and the row is the first.
+        """
+        s, v = self._s, self._s.v
+        self._pace = let(passes * (steps(s.a.size, v.lanes) + steps(s.a.value_size, v.lanes)))
+        self._next, self._end, self._credit = Variable(begin), end, Variable(0)
+        with loop(steps(ir.maximum(end - begin, 0), self._chunk)) as step:
+            start, count = let(begin + step * self._chunk), Variable(0)
+            stop = let(ir.minimum(start + self._chunk, end))
+
+            def filtered() -> None:
+                with loop(start, stop) as number:
+                    key = let(self._position(number))
+                    append(self.positions, count, key, s.is_real(self._batch, key))
+
+            def whole() -> None:
+                count.value = stop - start
+                first, gap = (v.splat(x, "int32") for x in (self._position(start), self._dilation))
+                for t in range(0, self._chunk, v.lanes):
+                    v.store(self.positions, t, first + v.ramp(t) * gap)
+
+            ir.branch(s.masked, filtered, whole)
+            self.count, self._next.value = let(count.value), ir.maximum(self._next.value, stop)
+            with when(self.count > 0):
+                self._describe()
+                yield
+
+    def prefetch(self, work: Expr) -> None:
+        """Fetch later rows in step with the arithmetic, which is about to read `work` vectors."""
+        self._credit.value += work
+        with ir.repeat_while(self._credit.value >= self._pace):
+            self._credit.value -= self._pace
+            with when(self._next.value < self._end):
+                for rows in self._rows:
+                    rows.prefetch(self._position(self._next.value))
+                self._next.value += 1
+
+    def _position(self, number: Expr) -> Expr:
+        return self._residue + number * self._dilation
+
+    def _describe(self) -> None:
+        s, v = self._s, self._s.v
+        for t in range(0, self._chunk, v.lanes):
+            v.store(self._read, t, v.load(self.positions, t))
+            v.store(self.labels, t, v.splat(0, "int32"))
+        for t in range(0, 2 * v.lanes, v.lanes):
+            v.store(self._read, self.count + t, v.splat(self.positions[0], "int32"))
+        v.store(self.positions, self.count, v.splat(NOWHERE, "int32"))
+        with when(s.packed), loop(self.count) as t:
+            self.labels[t] = s.a.key_segments[self._batch, self.positions[t], LABEL]
