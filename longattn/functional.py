@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longattn import _checks
-from longattn.ops import attention as _operator
+from longattn.ops import attention as _ways
 from longattn.ops._autocast import autocast, is_converted
 from longattn.ops._call import Options
 from longattn.ops._tracing import frozen, frozen_float
@@ -114,8 +114,8 @@ def attention(
     """
     plan = None
     if key_mask is global_mask is segment_ids is sinks is None and type(pattern) is Window:
-        numbers = q_offset, scale, softcap, dropout_p
-        plan, results = _operator.planned((query, key, value), pattern._band, numbers)
+        numbers = scale, softcap, dropout_p
+        plan, results = _ways.planned((query, key, value), pattern._band, q_offset, numbers)
         if results is not None:
             return results if return_lse else results[0]
 
@@ -123,9 +123,13 @@ def attention(
     _checks.dense("key", key)
     _checks.dense("value", value)
     converted = torch._C._is_any_autocast_enabled() and is_converted(query)
-    if converted:  # A cache is left whole: the operator converts the part that it reads.
+    if converted:
         (query,) = autocast(query)
-        key, value = (autocast(x)[0] if x.requires_grad else x for x in (key, value))
+        # Without autograd, a cache is left whole: the operator converts the part that it reads.
+        if torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", False) for x in (query, key, value, sinks)
+        ):
+            key, value = autocast(key, value)
     _, heads, queries, keys = sizes = _checks.inputs(query, key, value, converted)
     if not isinstance(pattern, Pattern):
         raise TypeError(
@@ -153,7 +157,7 @@ def attention(
 
     tensors = sinks, key_mask, global_mask, query_ids, key_ids, seed
     options = Options(*tensors, scale, cap, dropout_p, from_end, pattern._causal_globals)
-    out, lse = _operator.attention((query, key, value), traversal, options, plan)
+    out, lse = _ways.attention((query, key, value), traversal, options, plan)
     return (out, lse) if return_lse else out
 
 

@@ -13,12 +13,12 @@ from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
 from longattn._spec.signatures.products import BLOCK_PRODUCT
-from longattn.ops._backends.launch import plan
+from longattn.ops._backends.launch import name_and_absent
 from longattn.ops._dispatch import DIRECT, way_down
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_PLANS = {dtype: plan(BLOCK_PRODUCT, dtype, None, "") for dtype in _DTYPES}
+_KERNELS = {dtype: name_and_absent(BLOCK_PRODUCT, dtype, None, "") for dtype in _DTYPES}
 
 
 def with_sparse_tensor(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor | None:
@@ -51,7 +51,7 @@ def _multiply(
         (outputs, inputs), shape, sizes = weight_shape, x.shape, blocks.shape
         if shape[-1] != inputs or inputs % sizes[2] or outputs / sizes[1] != pointers.numel() - 1:
             return None
-        name, absent = _PLANS[x.dtype]
+        name, absent = _KERNELS[x.dtype]
         if bias is None:
             bias = absent["bias"]
         elif bias.shape != (outputs,):

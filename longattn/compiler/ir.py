@@ -19,6 +19,7 @@ from tvm import tirx
 from tvm.ir import StringImm
 from tvm.runtime import convert
 from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.analysis import undefined_vars
 from tvm.tirx.script import builder as T
 
 from longattn._spec.signatures import ELEMENT, INDEX, Signature
@@ -125,13 +126,13 @@ def repeat_while(condition: Expr) -> Any:
 @contextlib.contextmanager
 def when(condition: Expr) -> Iterator[None]:
     """Run the block if the condition holds."""
-    with T.If(condition), T.Then():
+    with current().testing(condition), T.Then():
         yield
 
 
 def branch(condition: Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
     """Run one of two blocks."""
-    with T.If(condition):
+    with current().testing(condition):
         with T.Then():
             then()
         with T.Else():
@@ -155,7 +156,7 @@ def dense_strides(shape: Sequence[Expr]) -> list[Expr]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Array:
     """A strided view of memory: `array[i, j]` loads, and `array[i, j] = x` stores."""
 
@@ -227,7 +228,7 @@ class Variable:
     value = property(get, set)
 
 
-class Arguments:
+class Declared:
     """The arguments of a `Signature`, and their sizes, as attributes."""
 
     def __init__(self, values: dict[str, Any]) -> None:
@@ -261,6 +262,7 @@ class Function(ABC):
     def __init__(self, name: str) -> None:
         self._name, self._builder, self._frames = name, IRBuilder(), contextlib.ExitStack()
         self._sizes: dict[str, Expr] = {}
+        self._tests: list[Expr] = []
         self._rules: dict[str, Expr] = {}
         self._strides: dict[Expr, tuple[str, Expr]] = {}  # Each argument's name and its size.
 
@@ -295,7 +297,7 @@ class Function(ABC):
         self._strides |= {stride: (name, size) for stride, size in zip(strides, sizes, strict=True)}
         return self._argument(name, dtype, sizes, strides, layout)
 
-    def declare(self, signature: Signature, element: str) -> Arguments:
+    def declare(self, signature: Signature, element: str) -> Declared:
         """Declare all arguments of a kernel whose tensors hold `element`."""
         values: dict[str, Any] = {}
         fixed = {size for each in signature.arguments if not each.optional for size in each.shape}
@@ -311,16 +313,26 @@ class Function(ABC):
                 agree = (equal(self._size(size), self._size(own[size])) for size in own)
                 holds = any_of(negate(given(values[name])), functools.reduce(all_of, agree))
                 self._rules[f"{name} must have shape ({', '.join(map(str, shape))})"] = holds
-        return Arguments(self._sizes | values)
+        return Declared(self._sizes | values)
 
     def require(self, condition: Expr, message: str) -> None:
         """Raise ValueError from the call unless the condition holds. Not for parallel code."""
         with T.Assert(condition, message, "ValueError"):
             T.evaluate(0)
 
+    @contextlib.contextmanager
+    def testing(self, condition: Expr) -> Iterator[None]:
+        """Open the `if` of `when` and `branch`."""
+        self._tests.append(cast(condition, dtype_of(condition)))
+        with T.If(condition):
+            yield
+        self._tests.pop()
+
     def require_unit(self, stride: Expr) -> None:
         """Refuse a vector access along an axis with another stride than 1."""
         if not isinstance(stride, int) and stride in self._strides:
+            if any(stride in set(undefined_vars(convert(test))) for test in self._tests):
+                return  # The kernel has another way for other strides.
             name, size = self._strides[stride]
             rule = f"{name} is read or written by vectors, so its last stride must be 1"
             self._rules[f"{rule}. Pass it .contiguous()"] = any_of(equal(stride, 1), size <= 1)
@@ -332,7 +344,7 @@ class Function(ABC):
 
     def counter(self, value: Expr) -> Expr:
         """Return an integer in the type that loops and indices have."""
-        return cast(value, dtype_of(value))
+        return value
 
     def bind(self, value: Expr, name: str) -> Expr:
         """Implement `let`."""

@@ -12,7 +12,7 @@ from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import END, FIRST, LABEL, TOP, TOTAL
 from longattn.compiler import ir
-from longattn.compiler.ir import Arguments, Array, Expr, Variable, cast, given, let, select, when
+from longattn.compiler.ir import Array, Declared, Expr, Variable, cast, given, let, select, when
 
 #: Where a running maximum starts: the lowest finite float32, so that -inf minus it is no NaN.
 LOWEST = -3.4028234663852886e38
@@ -61,7 +61,7 @@ def is_off(lse: Expr) -> Expr:
     return ir.any_of(ir.equal(lse, math.inf), ir.equal(lse, -math.inf))
 
 
-def delta(a: Arguments, query: tuple[Expr, ...], dot: Expr) -> Expr:
+def delta(a: Declared, query: tuple[Expr, ...], dot: Expr) -> Expr:
     """Return what `score_gradient` subtracts for a query, given its `grad_out . out`."""
     return let(dot - _read(given(a.grad_lse), lambda: a.grad_lse[query], 0.0), "delta")
 
@@ -116,7 +116,7 @@ class Bounds(NamedTuple):
 class Scoring:
     """The formulas that depend on a call's options. Make it before the parallel code starts."""
 
-    def __init__(self, arguments: Arguments, arithmetic: Arithmetic) -> None:
+    def __init__(self, arguments: Declared, arithmetic: Arithmetic) -> None:
         self.a, self.m = a, _ = arguments, arithmetic
         self.masked, self.packed = given(a.key_mask), given(a.key_segments)
         self.capped, self.dropping = a.softcap > 0.0, a.threshold > 0

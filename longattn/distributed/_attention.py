@@ -10,6 +10,7 @@ from torch import Tensor
 
 from longattn import functional
 from longattn.distributed import _agreement, _halo, _wire
+from longattn.ops import _masks
 from longattn.patterns import Window
 
 
@@ -104,6 +105,8 @@ def _describe(group: dist.ProcessGroup, call: _Call) -> tuple[int, _agreement.Te
             "For other patterns, gather the sequence and call longattn.attention."
         )
     out = _rehearse(call)
+    if key_mask is not None:
+        _masks.flags("key_mask", key_mask)  # One query reads only a window of it.
     if query.shape[2] != key.shape[2]:
         raise ValueError(
             f"A shard must have as many queries as keys, got {query.shape[2]} and "

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends, _masks
 from longattn.ops._backends.interface import Inputs, Traversal, empty_output
 from longattn.ops._globals import Globals
@@ -54,17 +53,18 @@ class Call:
         sinks, real, marked, query_ids, key_ids, seed, scale, softcap, p, from_end, causal = options
         (_, _, queries, size), keys = query.shape, key.shape[2]
         q_offset += keys - queries if from_end else 0
-        real = None if real is None else _masks.flags("key_mask", real)
 
         # Lists, global tokens and dropout name keys by their position, so they keep them all.
-        self._reach = None
+        self._reach, first, end = None, 0, keys
         costly = key_ids is not None or not query.dtype == key.dtype == value.dtype
+        costly = costly or (real is not None and real.dtype != torch.bool)
         if costly and adjacency is None and marked is None and seed is None:
             first = min(max(q_offset - left * max(dilation), 0), keys)
             end = min(max(q_offset + queries + right * max(dilation), first), keys)
-            if end - first < keys:
-                self._reach, q_offset, keys = slice(first, end), q_offset - first, end - first
-                real, key_ids = (x if x is None else x[:, first:end] for x in (real, key_ids))
+        if end - first < keys:
+            self._reach, q_offset, keys = slice(first, end), q_offset - first, end - first
+            key_ids = None if key_ids is None else key_ids[:, first:end]
+        real = None if real is None else _masks.flags("key_mask", real, self._reach)
 
         self._empty, self._converts = not (keys and query.numel()), costly
         settings: dict[str, Any] = {
@@ -72,7 +72,7 @@ class Call:
             "right": right,
             "dilation": dilation,
             "q_offset": q_offset,
-            "block_size": min(block_size, MAX_LENGTH),
+            "block_size": block_size,
             "scale": size**-0.5 if scale is None else scale,
             "softcap": softcap,
             "threshold": 0,

@@ -12,6 +12,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
+from torch.overrides import _get_current_function_mode_stack
 
 #: The ways down: the implementation itself, an `autograd.Function` around it, or the operator.
 DIRECT, RECORDED, DISPATCHED = range(3)
@@ -24,7 +25,7 @@ def way_down(*tensors: Tensor | None) -> int:
     if (
         is_compiling()
         or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
+        or (_is_torch_function_mode_enabled() and not _only_sets_the_device())
         or _are_functorch_transforms_active()
         or _is_tracing()
         or profiler._is_profiler_enabled
@@ -44,6 +45,13 @@ def way_down(*tensors: Tensor | None) -> int:
         if tensor.requires_grad:
             way = RECORDED
     return way if way and is_grad_enabled() else DIRECT
+
+
+def _only_sets_the_device() -> bool:
+    """`torch.device` as a context, and `torch.set_default_device`, are modes too."""
+    return all(
+        type(mode).__name__ == "DeviceContext" for mode in _get_current_function_mode_stack()
+    )
 
 
 def _is_merely_empty(tensor: Tensor) -> bool:

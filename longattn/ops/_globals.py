@@ -17,6 +17,9 @@ from longattn.ops._backends.launch import Arguments
 _EVERYTHING = {"left": MAX_LENGTH, "right": MAX_LENGTH, "dilation": (1,), "q_offset": 0}
 #: Parts number their tokens differently, so each needs a dropout stream of its own.
 _KEYS_SALT, _QUERIES_SALT = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+#: A padded token that is marked is seen by none, but sees all. So many in a sample may: a token
+#: that only reads is one thing, and padding that was marked in bulk must not take quadratic time.
+MOST_PADDED = 64
 
 
 class _Chosen:
@@ -67,11 +70,11 @@ class Globals:
         marked, offset = _masks.flags("global_mask", marked), settings["q_offset"]
         real = torch.ones_like(marked) if tokens.real is None else tokens.real
         self._pattern, self._dense = pattern, _backends.launcher(marked.device, "tiled")
+        if tokens.real is not None:
+            marked = marked & (real | ((marked & ~real).cumsum(1) <= MOST_PADDED))
         self._is_global_query = marked.narrow(1, offset, queries)
-        self._keys, self._queries = keys, own = (
-            _Chosen(marked & real),
-            _Chosen(self._is_global_query),
-        )
+        self._keys = keys = _Chosen(marked & real)
+        self._queries = own = _Chosen(self._is_global_query)
 
         self._ordinary = tokens._replace(real=real & ~marked).arguments()
         self._to_keys: Arguments = {}
@@ -83,6 +86,8 @@ class Globals:
             chosen = tokens._replace(query_ids=own.of_tokens(tokens.query_ids))
             self._from_queries = chosen.arguments()
         if causal:
+            if tokens.key_ids is not None:
+                raise ValueError("causal_globals cannot be combined with the ids of documents.")
             every = torch.arange(marked.shape[1], device=marked.device).repeat(len(marked), 1)
             ordinary = every.narrow(1, offset, queries).contiguous()
             self._to_keys |= _masks.causal_segments(ordinary, keys.ascending())

@@ -11,10 +11,18 @@ from longattn.ops._tracing import frozen
 _COMPARABLE = (torch.int64, torch.int32, torch.uint8, torch.float32)
 
 
-def flags(name: str, mask: Tensor) -> Tensor:
-    """Return a bool or 0/1 mask as bool, without waiting for a GPU."""
+def flags(name: str, mask: Tensor, reach: slice | None = None) -> Tensor:
+    """Return a bool or 0/1 mask, or some of its columns, as bool, without waiting for a GPU.
+
+    The rest of a long mask is checked only if these columns show that something may be wrong.
+    """
+    part = mask if reach is None else mask[:, reach]
     if mask.dtype == torch.bool:
-        return mask
+        return part
+    if mask.is_cpu and mask.dtype in _COMPARABLE and mask.shape[1] > 8 * part.shape[1] + 4096:
+        result = part != 0
+        if result.any(1).all() and (part == result).all():
+            return result
     values = mask if mask.dtype in _COMPARABLE else mask.double()
     result = values != 0
     wrong = values != result
@@ -27,7 +35,7 @@ def flags(name: str, mask: Tensor) -> Tensor:
             f"{rule}, but {name}{place} is {mask[tuple(place)].item()}. "
             "For an additive or signed mask, pass a comparison such as mask >= 0."
         )
-    return result
+    return result if reach is None else result[:, reach]
 
 
 def pack(marked: Tensor) -> tuple[Tensor, Tensor]:

@@ -62,7 +62,7 @@ class Operator:
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
-        self._record = _recorder(name, save, backward)
+        self._record = recorder(name, save, backward)
         self._ways = compute, self._recorded, self.dispatched
 
         _library.impl(name, self._filled(compute), "CompositeExplicitAutograd")
@@ -143,7 +143,7 @@ def mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
-def _recorder(
+def recorder(
     name: str, save: Callable[..., None], differentiate: Callable[..., Sequence[Tensor | None]]
 ) -> Callable[..., Any]:
     """Return `record(*arguments, run)`, which adds `run(*arguments)` to autograd's graph."""

@@ -3,6 +3,7 @@
 Exported programs name these operators, so their schemas may only gain trailing defaults.
 """
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,7 +16,7 @@ from longattn.ops import _attention_rules as rules
 from longattn.ops._backends.interface import Adjacency, Inputs, Traversal, empty_output
 from longattn.ops._call import TENSORS, Call, Options, Results, sink_gradient
 from longattn.ops._dispatch import DIRECT, DISPATCHED, way_down
-from longattn.ops._operator import Operator
+from longattn.ops._operator import Operator, recorder
 
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _RESULTS = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse"
@@ -26,36 +27,40 @@ _SETTINGS = (
     "Tensor? pointers, Tensor? indices, Tensor? transposed_pointers, Tensor? transposed_indices, "
     "bool from_end=False, bool causal_globals=False"
 )
+_OPTIONS = Options._fields.index("from_end")  # So many come before the pattern's nine arguments.
 _NUMBERS = {int, float, type(None)}
 _MOST_PLANS = 256
-_plans: dict[Hashable, Call] = {}
+#: The last call of each kind, with the shapes of its keys and values and its `q_offset`.
+_plans: dict[Hashable, tuple[tuple[Any, ...], Call]] = {}
 
 
 def planned(
-    inputs: Inputs, band: Hashable, numbers: tuple[Any, ...]
+    inputs: Inputs, band: Hashable, q_offset: Any, numbers: tuple[Any, ...]
 ) -> tuple[Hashable, tuple[Tensor, Tensor] | None]:
-    """Repeat an earlier call that had no other tensors, and passed all checks with these sizes.
+    """Repeat an earlier call that had no other tensors, and passed all checks.
 
-    Returns the results if there was one, and else the `plan` to give to `attention`, if any.
+    Returns the results if there was one. If not, returns any `plan` to give to `attention`.
     """
     query, key, value = inputs
-    way = way_down(query, key, value)
-    if way == DISPATCHED or _is_any_autocast_enabled():
+    way, types = way_down(query, key, value), (type(q_offset), *map(type, numbers))
+    if way == DISPATCHED or _is_any_autocast_enabled() or not _NUMBERS.issuperset(types):
         return None, None
-    types = tuple(map(type, numbers))
-    if not _NUMBERS.issuperset(types) or numbers[-1]:  # Dropout draws a seed.
+    if numbers[-1] or query is None or key is None or value is None:  # Dropout draws a seed.
         return None, None
-    plan = (
-        *(band, numbers, types, query.shape, key.shape, value.shape),
-        *(query.dtype, key.dtype, value.dtype, query.device, key.device, value.device),
-    )
-    if (call := _plans.get(plan)) is None:
+    kind = band, numbers, types, query.shape, query.dtype, key.dtype, value.dtype
+    plan = (kind, query.device, key.device, value.device), (key.shape, value.shape, q_offset)
+    sizes, call = _plans.get(plan[0], (None, None))
+    if call is None or (sizes != plan[1] and q_offset is not None):
         return plan, None
-    return None, call.forward(inputs) if way == DIRECT else _record(*inputs, None, call)
+    if sizes != plan[1]:  # A cache has grown.
+        _, _, queries, keys = _checks.inputs(query, key, value)
+        call = Call(inputs, call.traversal._replace(q_offset=keys - queries), call.options)
+        _plans[plan[0]] = plan[1], call
+    return None, call.forward(inputs) if way == DIRECT else _record(*inputs, None, call, _run)
 
 
 def attention(
-    inputs: Inputs, traversal: Traversal, options: Options, plan: Hashable = None
+    inputs: Inputs, traversal: Traversal, options: Options, plan: Any = None
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp of checked inputs."""
     way = way_down(*inputs, *options.tensors())
@@ -65,41 +70,26 @@ def attention(
     if plan is not None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        _plans[plan] = call
-    return call.forward(inputs) if way == DIRECT else _record(*inputs, options.sinks, call)
+        _plans[plan[0]] = plan[1], call
+    return call.forward(inputs) if way == DIRECT else _record(*inputs, options.sinks, call, _run)
 
 
 def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:
     """Return the operators' trailing arguments."""
     left, right, dilation, q_offset, block_size, adjacency = traversal
     pattern = left, right, list(dilation), q_offset, block_size, *(adjacency or (None,) * 4)
-    return (*options[:9], *pattern, *options[9:])
+    return (*options[:_OPTIONS], *pattern, *options[_OPTIONS:])
 
 
 def _unflatten(settings: tuple[Any, ...]) -> tuple[Traversal, Options]:
-    left, right, dilation, q_offset, block_size, *tables = settings[9:18]
+    left, right, dilation, q_offset, block_size, *tables = settings[_OPTIONS : _OPTIONS + 9]
     adjacency = None if tables[0] is None else Adjacency(*tables)
     traversal = Traversal(left, right, tuple(dilation), q_offset, block_size, adjacency)
-    return traversal, Options(*settings[:9], *settings[18:])
+    return traversal, Options(*settings[:_OPTIONS], *settings[_OPTIONS + 9 :])
 
 
-class _Eager(torch.autograd.Function):
-    """Keeps the prepared call for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        inputs, call = arguments[:3], arguments[4]
-        results = call.forward(inputs)
-        _save(ctx, inputs, results, call.traversal, call.options, call)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return *_differentiate(ctx, *grads), None
-
-
-# `Function.apply` adds only what `torch.func` needs, at a cost of microseconds.
-_record = super(torch.autograd.Function, _Eager).apply
+def _run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Any:
+    return call.forward((query, key, value))
 
 
 def _save(
@@ -115,14 +105,17 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     traversal, numbers, call = ctx.numbers
     grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
     inputs, results = (query, key, value), Results(out, lse, grad_out, grad_lse)
-    if call is not None and way_down(*inputs, grad_out, grad_lse, tensors[0]) == DIRECT:
+    direct = call is not None and way_down(*inputs, grad_out, grad_lse, *tensors) == DIRECT
+    # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
+    if direct and all(map(operator.is_, tensors, call.options.tensors())):
         grads = call.backward(inputs, results)
     else:
         adjacency = Adjacency(*tensors[TENSORS:]) if tensors[TENSORS:] else None
-        settings = flatten(
-            traversal._replace(adjacency=adjacency), Options(*tensors[:TENSORS], *numbers)
-        )
-        grads = _backward.dispatched(*inputs, *results, *settings)
+        saved = traversal._replace(adjacency=adjacency), Options(*tensors[:TENSORS], *numbers)
+        if direct:
+            grads = Call(inputs, *saved).backward(inputs, results)
+        else:
+            grads = _backward.dispatched(*inputs, *results, *flatten(*saved))
     return *grads, sink_gradient(tensors[0], results) if ctx.needs_input_grad[3] else None
 
 
@@ -131,7 +124,7 @@ def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> Call:
     traversal, options = _unflatten(settings)
     _, _, queries, keys = sizes = _checks.inputs(*inputs, converted=True)
     q_offset = traversal.q_offset + (keys - queries if options.from_end else 0)
-    _checks.companions(inputs[0], sizes, q_offset, *options[:5])
+    _checks.companions(inputs[0], sizes, q_offset, *options.tensors()[:-1])
     return Call(inputs, traversal, options)
 
 
@@ -154,6 +147,12 @@ def _flops(inputs: Any, settings: tuple[Any, ...], by_key: int, by_value: int) -
     return 2 * width * rules.pairs(query, key, *_unflatten(settings))
 
 
+# Eager autograd keeps the prepared call, the last argument, for the backward pass.
+_record = recorder(
+    "attention",
+    lambda ctx, x, results: _save(ctx, x[:3], results, x[4].traversal, x[4].options, x[4]),
+    _differentiate,
+)
 # The fake results' layout follows the inputs', so compilers must keep the traced strides.
 _TAGS = (torch.Tag.needs_exact_strides,)
 _forward = Operator(

@@ -11,7 +11,7 @@ from longattn._spec.signatures import attention as signatures
 
 SIGNATURES = {
     "tiled_forward": signatures.CPU_TILED_FORWARD,
-    "gather_forward": signatures.GATHER_FORWARD,
+    "decode": signatures.CPU_DECODE,
 }
 
 
@@ -35,14 +35,14 @@ def keys_in_range(launch):
 
 
 @pytest.mark.parametrize("name", ["key_mask", "global_mask"])
-@pytest.mark.parametrize("position", [2, 38])
+@pytest.mark.parametrize(("keys", "position"), [(40, 2), (40, 38), (9000, 2), (9000, 8998)])
 @pytest.mark.parametrize("packed", [False, True])
-def test_decoding_names_a_bad_entry_wherever_it_is(name, position, packed):
-    additive = torch.zeros(1, 40)
+def test_decoding_names_a_bad_entry_wherever_it_is(name, keys, position, packed):
+    additive = torch.zeros(1, keys)
     additive[0, position] = -1e4
-    options = {name: additive, "segment_ids": torch.zeros(1, 40).long() if packed else None}
+    options = {name: additive, "segment_ids": torch.zeros(1, keys).long() if packed else None}
     with pytest.raises(ValueError, match=rf"{name}\[0, {position}\] is -10000"):
-        longattn.attention(*oracle.inputs(1, 40), Window(3, 0), **options)
+        longattn.attention(*oracle.inputs(1, keys), Window(3, 0), **options)
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,13 @@ def test_padding_that_shares_an_id_and_is_not_masked(device):
 
 
 @pytest.mark.parametrize("ids", [None, torch.zeros(2, 300).long()], ids=["plain", "packed"])
-def test_one_sample_s_global_padding_costs_the_others_nothing(ids):
+def test_padding_that_is_marked_global_takes_linear_work(ids):
     real = torch.arange(300) < torch.tensor([[300], [20]])
     options = {"key_mask": real, "global_mask": ~real, "segment_ids": ids}
     inputs = oracle.inputs(300, batch=2)
     oracle.check(*inputs, Window(2, 2), **options)
     *_, last = launches(lambda: longattn.attention(*inputs, Window(2, 2), **options))
+    assert last["query"].shape[2] == 64
     assert not keys_in_range(last)[0].any() and keys_in_range(last)[1].all()
 
 

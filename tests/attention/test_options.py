@@ -207,7 +207,7 @@ def test_no_dropout_leaves_the_generator_alone():
 @pytest.mark.parametrize("name", ["all but dropout", "all but global_mask"])
 def test_the_same_bits_at_any_thread_count(pattern, name):
     inputs = oracle.inputs(LENGTH, batch=3, key_heads=1)
-    assert_repeatable(lambda: oracle.check(*inputs, pattern, **OPTIONS[name]()))
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern, **OPTIONS[name]()))
 
 
 @pytest.mark.parametrize("window", [Window(40, 40), Window(None, 0), Window(30, 0, 3)], ids=repr)
@@ -220,17 +220,4 @@ def test_one_long_head_gives_the_same_bits_at_any_thread_count(window, length):
         out = longattn.attention(*leaves[:3], window, sinks=leaves[3])
         return out, *torch.autograd.grad(out, leaves, leaves[0].detach())
 
-    assert_repeatable(run)
-
-
-def assert_repeatable(run):
-    before = torch.get_num_threads()
-    try:
-        results = []
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(run())
-    finally:
-        torch.set_num_threads(before)
-    for other in results[1:]:
-        assert all(map(torch.equal, results[0], other))
+    oracle.assert_repeatable(run)

@@ -105,6 +105,39 @@ def test_an_edited_mask_is_noticed_in_the_backward_pass():
         out.sum().backward()
 
 
+def test_the_backward_pass_uses_the_masks_that_hooks_saved():
+    query, key, value = oracle.inputs(9)
+    real = torch.arange(9)[None] != 3
+
+    def attend():
+        return longattn.attention(query, key.requires_grad_(), value, Window(2, 2), key_mask=real)
+
+    (expected,) = torch.autograd.grad(attend().sum(), key)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        out = attend()
+    real.fill_(True)
+    assert torch.equal(torch.autograd.grad(out.sum(), key)[0], expected)
+
+
+def test_autocast_saves_its_own_copy_of_a_constant_cache():
+    query, key, value = oracle.inputs(2, 30)
+    with torch.autocast("cpu", torch.bfloat16):
+        outs = [longattn.attention(query.requires_grad_(), key, value, Window(5, 0)) for _ in "ab"]
+    (expected,) = torch.autograd.grad(outs[0].sum(), query)
+    key.zero_()
+    assert torch.equal(torch.autograd.grad(outs[1].sum(), query)[0], expected)
+
+
+def test_a_plan_follows_a_growing_cache():
+    query, key, value = oracle.inputs(2, 30, key_heads=1)
+    for keys in 5, 6, 30, 0, 1:
+        oracle.check(query, key[:, :, :keys], value[:, :, :keys], Window(5, 0))
+    with pytest.raises(ValueError, match="key and value in heads and length"):
+        longattn.attention(query, key[:, :, :4], value, Window(5, 0))
+    with pytest.raises(TypeError, match="key must be a torch.Tensor"):
+        longattn.attention(query, None, value, Window(5, 0))
+
+
 def test_ranks_share_a_call_by_batch_or_by_head(tmp_path):
     child = run_python(__file__, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     assert child.stdout.count("All agree.") == 2

@@ -19,7 +19,10 @@ def visible(pattern, shape, key_mask=None, global_mask=None, segment_ids=None, q
     own = slice(q_offset, q_offset + queries)
     mask = pattern.to_dense(queries, keys, q_offset=q_offset).expand(shape)
     if global_mask is not None:
-        mask = mask | global_mask.bool()[:, None, own, None] | global_mask.bool()[:, None, None]
+        marked = global_mask.bool()
+        if key_mask is not None:  # Past the first 64, marked padding is ordinary padding.
+            marked = marked & (key_mask.bool() | ((marked & ~key_mask.bool()).cumsum(1) <= 64))
+        mask = mask | marked[:, None, own, None] | marked[:, None, None]
     if segment_ids is not None:
         pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids[:, own], segment_ids)
         mask = mask & (pair[0][:, None, :, None] == pair[1][:, None, None])
@@ -153,3 +156,17 @@ def _moved(options, device):
         return value.to(device) if isinstance(value, torch.Tensor) else value
 
     return {name: move(value) for name, value in options.items()}
+
+
+def assert_repeatable(run):
+    """The results of `run()` have the same bits at any thread count."""
+    before = torch.get_num_threads()
+    try:
+        results = []
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(run())
+    finally:
+        torch.set_num_threads(before)
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))

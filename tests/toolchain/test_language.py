@@ -5,7 +5,7 @@ import pytest
 from longattn._spec.targets import CPU_TARGETS
 from longattn.compiler import ir, scoring
 from longattn.compiler.build.sources import load_generator
-from longattn.compiler.cpu.program import Function, Workspace, index
+from longattn.compiler.cpu.program import Function, Variable, Workspace, index
 from longattn.compiler.cpu.vector import Vectors
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.kernels import cpu_catalogue, cuda_catalogue
@@ -76,6 +76,31 @@ def test_an_argument_that_is_read_by_vectors_has_its_stride_checked(build, body)
     assert rule not in build(lambda x: ir.let(x[1, 0])).script()
 
 
+def test_a_kernel_that_tests_a_stride_itself_takes_any():
+    def body(x):
+        ir.branch(x.strides[1] == 1, lambda: ir.let(V.load(x, (0, 0))), lambda: ir.let(x[0, 0]))
+
+    assert "by vectors" not in on_the_cpu(body).script()
+
+
+def test_what_kernels_for_the_first_release_could_do():
+    def cpu(x):
+        assert ir.dtype_of(Variable(x[0, 0] * 4.0).get()) == "int64"
+        x[0, 0] = V.fma(x[0, 1], x[0, 2], x[0, 3])
+        V.store(Workspace().array((8, 8)), 24, V.splat(0))
+
+    def cuda(x):
+        x.at(0, 0).load_vector((), 4)
+        row = x.at(0).shifted(0, (4,))
+        row.offset = {row: 8}[row]
+        row.load_vector(1, 4)
+        with cu.loop(cu.const(0, "int64"), 2**32) as i:
+            x[0, i] = 0
+
+    assert "T.fma" in on_the_cpu(cpu).script()
+    assert "4294967296" in on_cuda(cuda).script()
+
+
 def test_outside_a_kernel():
     with pytest.raises(RuntimeError, match="No kernel is being built"):
         ir.loop(3)
@@ -92,10 +117,13 @@ def test_one_edit_changes_the_soft_cap_of_every_attention_kernel(monkeypatch):
     kernels += [(kernel, []) for kernel in cuda_catalogue.kernels()]
     changed = 0
     for kernel, target in kernels:
-        attends = kernel.name.startswith(("tiled", "gather")) and "statistics" not in kernel.name
+        attends = (
+            kernel.name.startswith(("tiled", "gather", "decode"))
+            and "statistics" not in kernel.name
+        )
         if attends and kernel.name.endswith(("_float32", "_float32_32")):
             generate = load_generator(kernel.generator)
             text = generate(kernel.name, *target, **kernel.options, **kernel.tile).script()
             assert str(marker) in text and "tanh" not in text, kernel.name
             changed += 1
-    assert changed == 5 + 6
+    assert changed == 7 + 6

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 ELEMENT = "element"
 #: In place of a scalar's dtype: int64 on the CPU, and int32 on CUDA.
 INDEX = "index"
-#: CUDA kernels move a row in aligned pieces of this size.
-CHUNK_BYTES = 16
+#: CUDA kernels move a row in aligned grains of this size.
+GRAIN_BYTES = 16
 
 
 class Argument(NamedTuple):

@@ -18,7 +18,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from longattn.compiler import ir
-from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, unravel, when
+from longattn.compiler.ir import Expr, branch, let, loop, steps, unravel, when
 
 __all__ = ["Array", "Expr", "Function", "Variable", "Workspace", "branch", "index", "let"]
 __all__ += ["local", "loop", "steps", "tasks", "unravel", "when"]
@@ -75,6 +75,13 @@ def local(shape: Sequence[int], dtype: str) -> Array:
     return Array(flat, dtype, shape, ir.dense_strides(shape))
 
 
+class Variable(ir.Variable):
+    """An int64, unless told otherwise."""
+
+    def __init__(self, initial: Expr, dtype: str = "int64") -> None:
+        super().__init__(initial, dtype)
+
+
 class Workspace:
     """A task's uninitialised scratch memory, too large for a thread's stack. One per task."""
 
@@ -116,7 +123,7 @@ class Function(ir.Function):
         bound = T.Bind(value)
         # TVM inlines a binding into every later one to analyse it, which takes exponential time.
         # It does not look through memory, and LLVM removes the detour.
-        return bound if dtype == "bool" else T.Bind(Variable(bound, dtype).value)
+        return bound if dtype == "bool" else T.Bind(ir.Variable(bound, dtype).value)
 
     def local(self, shape: Sequence[int], dtype: str, name: str) -> Array:
         return local(shape, dtype)

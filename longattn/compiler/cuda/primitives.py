@@ -88,14 +88,19 @@ class Array(ir.Array):
 
     def load_vector(self, index: Any, count: int) -> list[Expr]:
         """Load 2 or 4 neighbours of 4 bytes or more each, aligned to their total size."""
-        vector = let(self.dense_rows()._pointer(index, f"{self.dtype}x{count}", 1)[0])
+        vector = let(self._vector(index, count)[0])
         return [tirx.Shuffle([vector], [lane]) for lane in range(count)]
 
     def store_vector(self, index: Any, values: Sequence[Expr]) -> None:
         """The reverse of `load_vector`."""
         vector = tirx.Shuffle([let(cast(x, self.dtype)) for x in values], list(range(len(values))))
-        pointer = self.dense_rows()._pointer(index, f"{self.dtype}x{len(values)}", 1)
-        T.buffer_store(pointer, vector, [0])
+        T.buffer_store(self._vector(index, len(values)), vector, [0])
+
+    def _vector(self, index: Any, count: int) -> Any:
+        last = self.strides[-1] if self.strides else count
+        if not (isinstance(last, int) and last == count):  # Else each element is a whole vector.
+            self.dense_rows()
+        return self._pointer(index, f"{self.dtype}x{count}", 1)
 
     def _pointer(self, index: Any, dtype: str, length: Expr) -> Any:
         # With a vector index instead, TVM would load one by one unless it could prove alignment.

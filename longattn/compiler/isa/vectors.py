@@ -51,7 +51,8 @@ class Vectors:
 
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         """Return a * b + c."""
-        a, b, c = (x if "x" in dtype_of(x) else self.splat(x) for x in (a, b, c))
+        if any("x" in dtype_of(x) for x in (a, b, c)):
+            a, b, c = (x if "x" in dtype_of(x) else self.splat(x) for x in (a, b, c))
         return T.fma(a, b, c) if self._fused else a * b + c
 
     def rounded_product(self, a: Expr, b: Expr) -> Expr:
@@ -138,9 +139,8 @@ class Vectors:
 
     def fill_row(self, scratch: Array, size: Expr, value: Expr = 0) -> None:
         """Set the whole vectors that cover the first `size` elements in memory."""
-        row = scratch.dense_rows().view(0, (size,), (1,))
         with loop(steps(size, self.lanes)) as step:
-            self.store(row, step * self.lanes, self.splat(value, compute_type(row.dtype)))
+            self.store(scratch, step * self.lanes, self.splat(value, compute_type(scratch.dtype)))
 
     def product(
         self,
@@ -267,12 +267,14 @@ class Vectors:
         return let(tirx.Shuffle([a, b], low)), let(tirx.Shuffle([a, b], high))
 
     def _span(self, array: Array, where: Where) -> Expr:
-        start = array.dense_rows().position(where)
-        if (count := len(where) if isinstance(where, tuple) else 1) < len(array.strides):
+        *leading, last = where = where if isinstance(where, tuple) else (where,)
+        array.position(where)  # It refuses too many indices.
+        if len(where) < len(array.strides) and not isinstance(array.strides[0], int):
             raise IndexError(
-                f"A vector runs along the last of an array's {len(array.strides)} axes, so it "
-                f"takes an index for each, got {count}. Add zeros for the start of a row."
+                f"A vector runs along the last of a tensor's {len(array.strides)} axes, so it "
+                f"takes an index for each, got {len(where)}. Add zeros for the start of a row."
             )
+        start = array.dense_rows().position(tuple(leading)) + index(last)
         return tirx.Ramp(start, index(1), self.lanes)
 
     def _first(self, count: Expr) -> Expr:

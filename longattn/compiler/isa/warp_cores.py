@@ -2,7 +2,7 @@
 
 A block keeps `rows` tokens in shared memory and visits `columns` others at a time. Each warp owns
 whole rows. A thread holds `thread_rows` by `thread_columns` of each tile of scores, and `lanes`
-neighbouring threads share their rows. Tiles in shared memory are made of 16-byte chunks.
+neighbouring threads share their rows. Tiles in shared memory are made of 16-byte grains.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from longattn._spec.signatures import CHUNK_BYTES
+from longattn._spec.signatures import GRAIN_BYTES
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
 
@@ -23,7 +23,7 @@ WARPS = THREADS // WARP
 class Rows:
     """One head of a tensor argument."""
 
-    array: Array  # (length, size), with rows of whole and aligned chunks.
+    array: Array  # (length, size), with rows of whole and aligned grains.
     size: Expr
 
     @classmethod
@@ -52,13 +52,13 @@ class Cores(ABC):
         self.first_row = cu.let((thread >> 5) * self.warp_rows, "first_row")
         self.thread_rows = self.warp_rows * self.lanes // WARP
         self.thread_columns = columns // self.lanes
-        self.chunk = CHUNK_BYTES // cu.ITEM_BYTES[dtype]  # In elements.
-        # The same chunk of eight rows must cover all the banks. A chunk of padding does that for
-        # free, and where there is no room for it, chunks are permuted.
+        self.grain = GRAIN_BYTES // cu.ITEM_BYTES[dtype]  # In elements.
+        # The same grain of eight rows must cover all the banks. A grain of padding does that for
+        # free, and where there is no room for it, grains are permuted.
         self._permuted = dtype in cu.PTX_HALVES and size > 128
-        self.pitch = size if self._permuted else size + self.chunk
-        # This many threads move neighbouring chunks of one row.
-        self.team = math.gcd(size // self.chunk, 8)
+        self.pitch = size if self._permuted else size + self.grain
+        # This many threads move neighbouring grains of one row.
+        self.team = math.gcd(size // self.grain, 8)
         self._group, self._member = cu.div(self.lane, self.lanes), cu.mod(self.lane, self.lanes)
 
     def row(self, r: Expr) -> Expr:
@@ -90,30 +90,30 @@ class Cores(ABC):
     ) -> None:
         """Start to fill each pair's tile from its rows. A negative position gives zeros."""
         at_once = THREADS // self.team
-        chunk = cu.let(cu.mod(self.thread, self.team), "chunk")
+        grain = cu.let(cu.mod(self.thread, self.team), "grain")
         with cu.unrolled(-(-count // at_once)) as turn:
             row = cu.let(turn * at_once + cu.div(self.thread, self.team), "row")
             with cu.when(row < count if count % at_once else True):
                 source = cu.let(position(row), "position")
                 for tile, rows in pairs:
-                    self._copy_row(tile, row, chunk, rows, source)
+                    self._copy_row(tile, row, grain, rows, source)
 
-    def _copy_row(self, tile: Array, row: Expr, chunk: Expr, rows: Rows, position: Expr) -> None:
-        source = rows.at(cu.maximum(position, 0), chunk * self.chunk)
-        with cu.unrolled(self.size // self.chunk // self.team) as i:
+    def _copy_row(self, tile: Array, row: Expr, grain: Expr, rows: Rows, position: Expr) -> None:
+        source = rows.at(cu.maximum(position, 0), grain * self.grain)
+        with cu.unrolled(self.size // self.grain // self.team) as i:
             first = i * self.team
-            real = cu.all_of(position >= 0, (first + chunk) * self.chunk < rows.size)
-            count = cu.cast(cu.select(real, CHUNK_BYTES, 0), "uint32")
-            to = tile.address(self.offset(row, chunk, first))
-            cu.ptx("cp.async.cg.shared.global", to, source.address(first * CHUNK_BYTES), 16, count)
+            real = cu.all_of(position >= 0, (first + grain) * self.grain < rows.size)
+            count = cu.cast(cu.select(real, GRAIN_BYTES, 0), "uint32")
+            to = tile.address(self.offset(row, grain, first))
+            cu.ptx("cp.async.cg.shared.global", to, source.address(first * GRAIN_BYTES), 16, count)
 
-    def offset(self, row: Expr, chunk: Expr, first: Expr = 0) -> Expr:
-        """Where a row's chunk `first + chunk` lies. The two have no bit in common."""
+    def offset(self, row: Expr, grain: Expr, first: Expr = 0) -> Expr:
+        """Where a row's grain `first + grain` lies. The two have no bit in common."""
         if not self._permuted:
-            return row * self.pitch + chunk * self.chunk + first * self.chunk
+            return row * self.pitch + grain * self.grain + first * self.grain
         near = cu.mod(first, 8)
-        permuted = near ^ (chunk ^ cu.mod(row, 8))
-        return row * self.pitch + permuted * self.chunk + (first - near) * self.chunk
+        permuted = near ^ (grain ^ cu.mod(row, 8))
+        return row * self.pitch + permuted * self.grain + (first - near) * self.grain
 
     @abstractmethod
     def column(self, c: Expr) -> Expr:
@@ -186,19 +186,19 @@ class TensorCores(Cores):
     def store(
         self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
     ) -> None:
-        # A thread has 4 bytes of each chunk. Through shared memory, it gets whole chunks.
+        # A thread has 4 bytes of each grain. Through shared memory, it gets whole grains.
         cu.warp_barrier()
-        with cu.each(self.thread_rows, width // self.chunk) as (r, chunk):
-            pair = own.words(self.offset(self.row(r), 0, chunk) + self._member * 2)
-            (pair[0],) = cu.pack([sums[r, 2 * chunk], sums[r, 2 * chunk + 1]], self.dtype)
+        with cu.each(self.thread_rows, width // self.grain) as (r, grain):
+            pair = own.words(self.offset(self.row(r), 0, grain) + self._member * 2)
+            (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
         cu.warp_barrier()
         at_once = WARP // self.team
-        chunk = cu.let(cu.mod(self.lane, self.team), "chunk")
-        with cu.each(self.warp_rows // at_once, width // self.chunk // self.team) as (turn, i):
+        grain = cu.let(cu.mod(self.lane, self.team), "grain")
+        with cu.each(self.warp_rows // at_once, width // self.grain // self.team) as (turn, i):
             row = cu.let(self.first_row + turn * at_once + cu.div(self.lane, self.team), "row")
-            target, column = cu.let(position(row)), cu.let((i * self.team + chunk) * self.chunk)
+            target, column = cu.let(position(row)), cu.let((i * self.team + grain) * self.grain)
             with cu.when(cu.all_of(target >= 0, column < out.size)):
-                bits = own.words(self.offset(row, chunk, i * self.team)).load_vector(0, 4)
+                bits = own.words(self.offset(row, grain, i * self.team)).load_vector(0, 4)
                 out.at(target, column).words(0).store_vector(0, bits)
 
     def _load(self, fragment: Array, tile: Array, down: Expr, across: Expr, operand: str) -> None:
@@ -234,13 +234,13 @@ class PlainCores(Cores):
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
         def multiply(visited: Array) -> Array:
             scores = cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
-            with cu.loop(0, self.size // self.chunk, unroll=2) as chunk:
-                left = cu.registers((self.thread_rows, self.chunk), "float32", name="a")
+            with cu.loop(0, self.size // self.grain, unroll=2) as grain:
+                left = cu.registers((self.thread_rows, self.grain), "float32", name="a")
                 with cu.unrolled(self.thread_rows) as r:
-                    for i, x in enumerate(self._chunk(own, self.row(r), chunk)):
+                    for i, x in enumerate(self._grain(own, self.row(r), grain)):
                         left[r, i] = x
                 with cu.unrolled(self.thread_columns) as c:
-                    right = self._chunk(visited, self.column(c), chunk)
+                    right = self._grain(visited, self.column(c), grain)
                     with cu.unrolled(self.thread_rows) as r:
                         for i, x in enumerate(right):
                             scores[r, c] += left[r, i] * x
@@ -256,11 +256,11 @@ class PlainCores(Cores):
             column = cu.registers((self.thread_rows,), "float32", name="weight")
             with cu.unrolled(self.thread_rows) as r:
                 column[r] = cu.shuffle(weights[r, c], self._group * self.lanes + holder)
-            with cu.unrolled(width // self.chunk // self.lanes) as n:
-                right = self._chunk(visited, c * self.lanes + holder, self.column(n))
+            with cu.unrolled(width // self.grain // self.lanes) as n:
+                right = self._grain(visited, c * self.lanes + holder, self.column(n))
                 with cu.unrolled(self.thread_rows) as r:
                     for i, x in enumerate(right):
-                        part[r, n * self.chunk + i] += column[r] * x
+                        part[r, n * self.grain + i] += column[r] * x
         with cu.each(self.thread_rows, width // self.lanes) as cell:
             sums[cell] += part[cell]
 
@@ -270,8 +270,8 @@ class PlainCores(Cores):
         with self.runs(width, out.size, position) as (cells, place):
             out.array.store_vector(place, [sums[cell] for cell in cells])
 
-    def _chunk(self, tile: Array, row: Expr, chunk: Expr) -> list[Expr]:
-        return tile.load_vector(self.offset(row, chunk), self.chunk)
+    def _grain(self, tile: Array, row: Expr, grain: Expr) -> list[Expr]:
+        return tile.load_vector(self.offset(row, grain), self.grain)
 
 
 def cores_for(dtype: str, size: int, rows: int, columns: int, thread: Expr) -> Cores:

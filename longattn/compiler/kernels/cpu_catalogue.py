@@ -42,8 +42,8 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     return [
         *family(attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate", tile, space),
         *family(attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate", tile, space),
-        *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, team=1),
-        *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, team=4),
+        *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, bundle=1),
+        *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, bundle=4),
         *family(attention.GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
         *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),

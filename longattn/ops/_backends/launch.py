@@ -21,12 +21,12 @@ def launch(signature: Signature, like: Tensor, arguments: Arguments, suffix: str
     switches to the tensors' device and uses torch's current stream.
     """
     device = None if like.is_cpu else like.device
-    name, absent = plan(signature, like.dtype, device, suffix)
+    name, absent = name_and_absent(signature, like.dtype, device, suffix)
     runtime.kernel(name, device)(*signature.pack(absent | arguments))
 
 
 @functools.cache
-def plan(
+def name_and_absent(
     signature: Signature, dtype: torch.dtype, device: torch.device | None, suffix: str
 ) -> tuple[str, dict[str, Tensor]]:
     """Return the kernel's name, and stand-ins for its optional tensors.

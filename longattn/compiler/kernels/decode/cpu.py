@@ -24,8 +24,10 @@ _ROWS = 64  # The most in one task.
 _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
 
 
-def generate(name: str, target: CpuTarget, dtype: str, team: int, vectors: int, chunk: int) -> Any:
-    """Work on `team` rows at a time, and on `vectors` of a value. `a.fold` heads share a task."""
+def generate(
+    name: str, target: CpuTarget, dtype: str, bundle: int, vectors: int, chunk: int
+) -> Any:
+    """Work on `bundle` rows at a time, and on `vectors` of a value. `a.fold` heads share a task."""
     with Function(name) as function:
         s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
         a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
@@ -43,7 +45,7 @@ def generate(name: str, target: CpuTarget, dtype: str, team: int, vectors: int, 
             first, count = lines.line(line)
             count = let(minimum(count * a.fold - part * _ROWS, _ROWS))
             with when(ir.all_of(line < lines.count, count > 0)):
-                rows = _Rows(s, team, (batch, head, first), lines.dilation, part * _ROWS, count)
+                rows = _Rows(s, bundle, (batch, head, first), lines.dilation, part * _ROWS, count)
                 rows.attend(split, vectors, chunk)
         with when(a.splits > 1), tasks(a.batch * a.heads) as task, loop(a.queries) as query:
             _merge(s, (*ir.unravel(task, a.heads), query))
@@ -51,24 +53,24 @@ def generate(name: str, target: CpuTarget, dtype: str, team: int, vectors: int, 
 
 
 class _Rows:
-    """A task's rows, in teams. A vector of scores holds a team's rows for each of a few keys."""
+    """A task's rows, in bundles. A vector of scores holds a bundle's rows for each of a few keys."""
 
     def __init__(
         self,
         s: CpuScoring,
-        team: int,
+        bundle: int,
         origin: tuple[Expr, Expr, Expr],
         dilation: Expr,
         skipped: Expr,
         count: Expr,
     ) -> None:
         """Take `count` rows after the first `skipped` of a line, which run through heads first."""
-        self.s, self.v, self.team, self.space = s, s.v, team, Workspace()
+        self.s, self.v, self.bundle, self.space = s, s.v, bundle, Workspace()
         self.origin, self.dilation, self.count = origin, dilation, count
-        self.teams, self._skipped = let(steps(count, team)), skipped
+        self.bundles, self._skipped = let(steps(count, bundle)), skipped
         self.queries, self.sums = (self.space.array((_ROWS, PITCH)) for _ in range(2))
-        self.known = self.space.array((_ROWS // team, _QUERY + 1, s.v.lanes), "int32")
-        self.top, self.total = (self.space.array((_ROWS // team, s.v.lanes)) for _ in range(2))
+        self.known = self.space.array((_ROWS // bundle, _QUERY + 1, s.v.lanes), "int32")
+        self.top, self.total = (self.space.array((_ROWS // bundle, s.v.lanes)) for _ in range(2))
 
     def attend(self, split: Expr, vectors: int, chunk: int) -> None:
         s, v, (batch, head, first) = self.s, self.v, self.origin
@@ -80,19 +82,19 @@ class _Rows:
         stream = Stream(
             s, self.space, (batch, ir.div(head, s.group)), residue, self.dilation, chunk
         )
-        scores = self.space.array((stream.capacity * self.team,))
-        with stream.chunks(begin, end, self.teams), loop(self.teams) as team:
-            self._score(stream, team, scores)
-            decay = self._weigh(stream, team, scores)
-            sums = [self.sums.at(team * self.team + r) for r in range(self.team)]
+        scores = self.space.array((stream.capacity * self.bundle,))
+        with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
+            self._score(stream, bundle, scores)
+            decay = self._weigh(stream, bundle, scores)
+            sums = [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
 
             def strip(column: Expr, count: int, lanes: Expr | None) -> None:
                 columns = [column + c * v.lanes for c in range(count)]
                 stream.prefetch(stream.count * count)
                 results = v.product(
-                    v.zeros(self.team, count),
+                    v.zeros(self.bundle, count),
                     stream.count,
-                    lambda r, t: scores[t * self.team + r],
+                    lambda r, t: scores[t * self.bundle + r],
                     lambda t, c: v.load(stream.value(t), columns[c], lanes),
                 )
                 for r, row in enumerate(sums):
@@ -103,7 +105,7 @@ class _Rows:
         self._close(split)
 
     def _where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
-        """Spare rows of the last team repeat the last one."""
+        """Spare rows of the last bundle repeat the last one."""
         (batch, head, first), row = self.origin, self._skipped + minimum(row, self.count - 1)
         step, member = ir.unravel(row, self.s.a.fold)
         return batch, let(head + member), let(first + step * self.dilation)
@@ -111,8 +113,8 @@ class _Rows:
     def _open(self, split: Expr) -> tuple[Expr, Expr]:
         """Load the rows, and return the first and the last key that any may see."""
         s, v, low, high = self.s, self.v, Variable(NOWHERE), Variable(-1)
-        with loop(self.teams * self.team) as row:
-            where, (team, place) = self._where(row), ir.unravel(row, self.team)
+        with loop(self.bundles * self.bundle) as row:
+            where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
             bounds = s.bounds(where[0], where[2], self.dilation)
             with when(bounds.low <= bounds.high):
                 low.value, high.value = (
@@ -126,35 +128,37 @@ class _Rows:
                 top.value, total.value = s.start(where)
                 with when(s.resumes):
                     v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
-            for lane in range(0, v.lanes, self.team):
+            for lane in range(0, v.lanes, self.bundle):
                 for field, value in enumerate((*bounds, *where[1:])):
-                    self.known[team, field, place + lane] = value
-                self.top[team, place + lane] = top.value
-                self.total[team, place + lane] = 0.0 if lane else total.value
+                    self.known[bundle, field, place + lane] = value
+                self.top[bundle, place + lane] = top.value
+                self.total[bundle, place + lane] = 0.0 if lane else total.value
         return let(low.value), let(high.value)
 
-    def _score(self, stream: Stream, team: Expr, scores: Array) -> None:
-        s, v, keys = self.s, self.v, self.v.lanes // self.team
-        own = [self.queries.at(team * self.team + r) for r in range(self.team)]
+    def _score(self, stream: Stream, bundle: Expr, scores: Array) -> None:
+        s, v, keys = self.s, self.v, self.v.lanes // self.bundle
+        own = [self.queries.at(bundle * self.bundle + r) for r in range(self.bundle)]
         pairs = 2 if v.lanes < 8 else 1  # Fewer than eight sums would wait for each other.
         with loop(steps(stream.count, keys * pairs)) as step:
             t = let(step * (keys * pairs))
             stream.prefetch(steps(s.a.size, v.lanes) * (keys * pairs))
-            dots = v.registers(keys * pairs, self.team)
+            dots = v.registers(keys * pairs, self.bundle)
             v.add_dots(dots, [stream.key(t + n) for n in range(keys * pairs)], own, s.a.size)
             for n in range(0, keys * pairs, keys):
-                each = [dots[n + k, r] for k in range(keys) for r in range(self.team)]
-                v.store(scores, (t + n) * self.team, v.sums(each))
+                each = [dots[n + k, r] for k in range(keys) for r in range(self.bundle)]
+                v.store(scores, (t + n) * self.bundle, v.sums(each))
 
-    def _weigh(self, stream: Stream, team: Expr, scores: Array) -> Array:
+    def _weigh(self, stream: Stream, bundle: Expr, scores: Array) -> Array:
         """Turn products into weights, and return what each row's sums must be multiplied by."""
-        s, v, keys = self.s, self.v, self.v.lanes // self.team
-        *bounds, heads, queries = (let(v.load(self.known, (team, n, 0))) for n in range(_QUERY + 1))
-        old, vectors = let(v.load(self.top, (team, 0))), let(steps(stream.count, keys))
+        s, v, keys = self.s, self.v, self.v.lanes // self.bundle
+        *bounds, heads, queries = (
+            let(v.load(self.known, (bundle, n, 0))) for n in range(_QUERY + 1)
+        )
+        old, vectors = let(v.load(self.top, (bundle, 0))), let(steps(stream.count, keys))
         top = Variable(old)
 
         def of_keys(table: Array, step: Expr) -> Expr:
-            return v.repeat(v.load(table, step * keys), self.team)
+            return v.repeat(v.load(table, step * keys), self.bundle)
 
         with loop(vectors) as step:
             score, _ = s.score(v.load(scores, step * v.lanes))
@@ -163,7 +167,7 @@ class _Rows:
             )
             v.store(scores, step * v.lanes, score := let(ir.select(seen, score, -math.inf)))
             top.value = maximum(score, top.value)
-        new = v.fold(top.value, maximum, self.team)
+        new = v.fold(top.value, maximum, self.bundle)
         decay, total = scoring.decay(v, old, new), Variable(v.splat(0))
         with loop(vectors) as step:
             weights = scoring.weight(v, v.load(scores, step * v.lanes), new)
@@ -174,17 +178,17 @@ class _Rows:
                 s.dropout(self.origin[0], heads), queries, of_keys(stream.positions, step)
             )
             v.store(scores, step * v.lanes, v.load(scores, step * v.lanes) * kept)
-        v.store(self.top, (team, 0), new)
-        v.store(self.total, (team, 0), v.fma(v.load(self.total, (team, 0)), decay, total.value))
+        v.store(self.top, (bundle, 0), new)
+        v.store(self.total, (bundle, 0), v.fma(v.load(self.total, (bundle, 0)), decay, total.value))
         v.store(decays := self.space.array((v.lanes,)), 0, decay)
         return decays
 
     def _close(self, split: Expr) -> None:
         s, v = self.s, self.v
         with loop(self.count) as row:
-            where, (team, place) = self._where(row), ir.unravel(row, self.team)
-            parts = [self.total[team, place + lane] for lane in range(0, v.lanes, self.team)]
-            top, total, sums = self.top[team, place], sum(parts[1:], parts[0]), self.sums.at(row)
+            where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
+            parts = [self.total[bundle, place + lane] for lane in range(0, v.lanes, self.bundle)]
+            top, total, sums = self.top[bundle, place], sum(parts[1:], parts[0]), self.sums.at(row)
 
             def leave() -> None:
                 v.write_row(s.a.split_sums.at(*where, split), lambda d: v.load(sums, d))

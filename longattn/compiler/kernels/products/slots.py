@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from longattn.compiler import ir
-from longattn.compiler.ir import Arguments, Expr, as_index, cast, clamp, let, select, steps
+from longattn.compiler.ir import Declared, Expr, as_index, cast, clamp, let, select, steps
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Run:
 
 
 @contextmanager
-def runs(a: Arguments, batch: Expr, head: Expr, share: Expr, size: int) -> Iterator[Run]:
+def runs(a: Declared, batch: Expr, head: Expr, share: Expr, size: int) -> Iterator[Run]:
     """Loop over one of a head's `steps(length, size)` shares, whatever its dilation."""
     shares, dilation = let(steps(a.length, size)), let(cast(a.dilations[head], "int64"))
     runs_each = let(steps(steps(a.length, dilation), size))
@@ -46,7 +46,7 @@ def runs(a: Arguments, batch: Expr, head: Expr, share: Expr, size: int) -> Itera
 class Span:
     """Output row `i` meets the source rows from `i - back` up to `i - back + slots`."""
 
-    def __init__(self, a: Arguments, transposed: Expr = False) -> None:
+    def __init__(self, a: Declared, transposed: Expr = False) -> None:
         self._left, self._transposed, self.slots = (
             a.left,
             cast(transposed, "bool"),

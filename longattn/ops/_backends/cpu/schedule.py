@@ -45,7 +45,7 @@ def phases(heads: int, queries: int, keys: int, reach: Reach, dilation: int) -> 
 
 
 def _alternate(queries: int, keys: int, reach: Reach, size: int) -> list[list[Portion]]:
-    """Run even stretches of queries, then odd ones. Each is at least as long as the window."""
+    """Run even portions of the queries, then odd ones. Each is at least as long as the window."""
     even, odd = [], []
     for begin in range(0, queries, size):
         end = min(begin + size, queries)

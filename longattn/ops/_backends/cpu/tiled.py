@@ -52,5 +52,5 @@ def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=256)
 def _phases(heads: int, queries: int, keys: int, first: int, last: int, step: int) -> list[Tensor]:
-    plan = schedule.phases(heads, queries, keys, schedule.Reach(first, last), step)
-    return [constant(portions, torch.int64) for portions in plan]
+    phases = schedule.phases(heads, queries, keys, schedule.Reach(first, last), step)
+    return [constant(portions, torch.int64) for portions in phases]

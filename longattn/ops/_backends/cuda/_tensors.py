@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from longattn._spec.signatures import CHUNK_BYTES
+from longattn._spec.signatures import GRAIN_BYTES
 from longattn.ops._backends.interface import Inputs, empty_output
 from longattn.ops._backends.launch import Arguments
 
@@ -50,14 +50,14 @@ def vector_rows(tensor: Tensor) -> Tensor:
     That is the tensor itself if it has them, and otherwise a copy with zeros after each row.
     """
     tensor = tensor.resolve_neg()
-    lanes = CHUNK_BYTES // tensor.element_size()
+    lanes = GRAIN_BYTES // tensor.element_size()
     *outer, size = tensor.shape
     *strides, last = tensor.stride()
     if (
         last == 1
         and size % lanes == 0
         and strides[-1] * tensor.element_size() <= _MAX_ROW_STRIDE_BYTES
-        and tensor.data_ptr() % CHUNK_BYTES == 0
+        and tensor.data_ptr() % GRAIN_BYTES == 0
         and all(stride % lanes == 0 or n == 1 for n, stride in zip(outer, strides, strict=True))
     ):
         return tensor

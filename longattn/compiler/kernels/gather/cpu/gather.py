@@ -22,11 +22,11 @@ def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -
     """Return the forward kernel. `heads` query heads of one group read each key once."""
     with Function(name) as function:
         s = CpuScoring(function, GATHER_FORWARD, dtype, Vectors(target))
-        teams = let(steps(s.group, heads))
-        with _runs(s.a.batch, s.a.key_heads * teams, s.a.queries) as (batch, team, run):
-            key_head, team = unravel(team, teams)
-            # Spare members of a group's last team repeat its last head.
-            places = (ir.minimum(team * heads + n, s.group - 1) for n in range(heads))
+        bundles = let(steps(s.group, heads))
+        with _runs(s.a.batch, s.a.key_heads * bundles, s.a.queries) as (batch, bundle, run):
+            key_head, bundle = unravel(bundle, bundles)
+            # Spare members of a group's last bundle repeat its last head.
+            places = (ir.minimum(bundle * heads + n, s.group - 1) for n in range(heads))
             members = [let(key_head * s.group + place) for place in places]
             space = Workspace()
             keys = Neighbours(s, space, heads=heads, **tile)
@@ -181,11 +181,12 @@ class _Backward:
     def key(self, batch: Expr, key_head: Expr, j: Expr) -> None:
         s, a, v, queries, where = self.s, self.a, self.v, self.others, (batch, key_head, j)
         key, value, grad_key, grad_value = self.rows
-        _prefetch_own(where, a.key, a.value, a.grad_key, a.grad_value)
+        _prefetch_own(where, a.grad_key, a.grad_value)
         v.fill_row(grad_key, a.size)
         v.fill_row(grad_value, a.value_size)
         for row, rows in zip((key, value), s.key_rows(batch, key_head), strict=True):
             v.read_row(row, rows.at(j))
+            rows.prefetch(j + _AHEAD, level=1)
         linked = ir.all_of(j + 1 < a.transposed_bounds, s.is_real(batch, j))
         with when(linked), loop(key_head * s.group, (key_head + 1) * s.group) as head:
 
@@ -211,11 +212,8 @@ class _Backward:
 
     def _differentiate(self, t: Expr, lse: Expr, delta: Expr, kept: Expr) -> None:
         """Turn a vector of products into dropped weights, and their gradients into its own."""
-        v, kept, (score, slope) = (
-            self.v,
-            let(kept * self.a.boost),
-            self.others.score(self.weights, t),
-        )
+        v, kept = self.v, let(kept * self.a.boost)
+        score, slope = self.others.score(self.weights, t)
         weight = scoring.final_weight(v, score, lse)
         grad = scoring.score_gradient(weight, let(v.load(self.grad_scores, t) * kept), delta)
         v.store(self.grad_scores, t, grad * self.s.scale(slope))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
-from longattn.compiler.ir import Arguments
+from longattn.compiler.ir import Declared
 
 ELEMENTS = 8
 _WORDS = 4  # Of 32 bits, in one load or store.
@@ -29,7 +29,7 @@ class Edge(NamedTuple):
 class Team:
     """Starts the device code, with one team for each (batch, row, head)."""
 
-    def __init__(self, kernel: cu.Definition, a: Arguments, own: Array, threads: int) -> None:
+    def __init__(self, kernel: cu.Definition, a: Declared, own: Array, threads: int) -> None:
         """Take the rows of `own`. A team has `2 ** shift` lanes, enough for the widest row."""
         batch, heads, rows, _ = own.shape
         widest = cu.maximum(a.size, a.value_size)

@@ -10,7 +10,7 @@ from longattn._spec.signatures import products as signatures
 from longattn._spec.targets import CpuTarget
 from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
 from longattn.compiler.ir import (
-    Arguments,
+    Declared,
     Expr,
     clamp,
     let,
@@ -33,7 +33,7 @@ from longattn.compiler.kernels.products.slots import Run, Span, padding, runs
 
 
 @contextmanager
-def _runs(a: Arguments, size: int) -> Iterator[tuple[Run, Workspace]]:
+def _runs(a: Declared, size: int) -> Iterator[tuple[Run, Workspace]]:
     shares = let(steps(a.length, size))
     with tasks(a.batch * shares * a.heads) as task:
         workspace, (batch, share, head) = Workspace(), unravel(task, shares, a.heads)

@@ -10,14 +10,14 @@ from typing import Any
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
-from longattn.compiler.ir import Arguments, bisect, given
+from longattn.compiler.ir import Declared, bisect, given
 from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
 
 
 class _Indices:
     """Guards what is read from `pointers` and `columns`."""
 
-    def __init__(self, a: Arguments) -> None:
+    def __init__(self, a: Declared) -> None:
         self._pointers, self._columns = a.pointers, a.columns
         self._count, self.block_rows = a.count, a.bounds - 1
 

@@ -22,12 +22,14 @@ from longattn.compiler.kernels.tiled.lines import Lines
 
 
 def generate(
-    name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, **sizes: int
+    name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, chunk: int, block: int
 ) -> Any:
     """Return the kernel for one phase."""
     cores = cores_for(target, dtype, rows, vectors)
     with Function(name) as function:
-        tiling = Tiling(CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v), cores, **sizes)
+        tiling = Tiling(
+            CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v), cores, chunk, block
+        )
         a, v, group = tiling.scoring.a, cores.v, tiling.scoring.group
 
         with tasks(a.batch * a.key_heads * a.count) as task:
@@ -43,9 +45,9 @@ def generate(
                 lines = Lines(a.block_size, tiling.scoring.dilation(head), begin, end)
                 with loop(lines.count) as line:
                     first, count = lines.line(line)
-                    with loop(steps(count, tiling.block)) as part:
-                        start = let(first + part * tiling.block * lines.dilation)
-                        size = let(ir.minimum(count - part * tiling.block, tiling.block))
+                    with loop(steps(count, tiling.longest)) as part:
+                        start = let(first + part * tiling.longest * lines.dilation)
+                        size = let(ir.minimum(count - part * tiling.longest, tiling.longest))
                         queries, keys = (start, size, lines.dilation), (key_begin, key_end)
                         stretch = Stretch(tiling, space, (batch, head), queries, keys)
                         _Backward(stretch, fresh != 0).run()
@@ -60,7 +62,7 @@ class _Backward(Sweep):
         super().__init__(stretch)
         a, cores, space, self.fresh = self.a, self.cores, stretch.space, fresh
         self.query_inputs, self.query_outputs = [a.query, a.out, a.grad_out], [a.grad_query]
-        self.key_tensors = [a.key, a.value, a.grad_key, a.grad_value]
+        self.key_outputs = [a.grad_key, a.grad_value]
         bays, width, keys = stretch.most_tiles, cores.width, self.chunk.capacity
         self.query_panel, self.grad_out_panel, self.grad_query_panel = (
             cores.panels(space, bays) for _ in range(3)

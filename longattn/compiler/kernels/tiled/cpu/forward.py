@@ -17,14 +17,16 @@ from longattn.compiler.kernels.tiled.lines import Lines
 
 
 def generate(
-    name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, **sizes: int
+    name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, chunk: int, block: int
 ) -> Any:
     """Give each task one stretch."""
     cores = cores_for(target, dtype, rows, vectors)
     with Function(name) as function:
-        tiling = Tiling(CpuScoring(function, CPU_TILED_FORWARD, dtype, cores.v), cores, **sizes)
+        tiling = Tiling(
+            CpuScoring(function, CPU_TILED_FORWARD, dtype, cores.v), cores, chunk, block
+        )
         a = tiling.scoring.a
-        size = let(minimum(steps(a.share, cores.width) * cores.width, tiling.block))
+        size = let(minimum(steps(a.share, cores.width) * cores.width, tiling.longest))
 
         def lines_of(head: Expr) -> Lines:
             return Lines(a.block_size, tiling.scoring.dilation(head), index(0), a.queries)
@@ -53,11 +55,7 @@ class _Forward(Sweep):
     def __init__(self, stretch: Stretch) -> None:
         super().__init__(stretch)
         a, cores, space, bays = self.a, self.cores, stretch.space, stretch.most_tiles
-        self.query_inputs, self.query_outputs, self.key_tensors = (
-            [a.query],
-            [a.out],
-            [a.key, a.value],
-        )
+        self.query_inputs, self.query_outputs = [a.query], [a.out]
         self.opens_all = ir.any_of(ir.given(a.sinks), ir.given(a.carried_sums))
         self.queries, self.sums = cores.panels(space, bays), cores.panels(space, bays)
         self.top, self.total = (space.array((bays, cores.width)) for _ in range(2))

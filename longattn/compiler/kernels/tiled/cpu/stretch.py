@@ -17,11 +17,11 @@ class Tiling:
     scoring: CpuScoring
     cores: VectorCores
     chunk: int  # Keys in scratch at a time.
-    block: int  # The most queries per task.
+    longest: int  # The most queries per task.
 
 
 class Stretch:
-    """Up to `block` neighbours on a line, in tiles. They see no key outside `low` to `high`."""
+    """Up to `longest` neighbours on a line, in tiles. They see no key outside `low` to `high`."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Stretch:
         self.batch, self.head = head
         self.first, self.count, self.dilation = queries
         self.key_head = let(ir.div(self.head, tiling.scoring.group))
-        self.most_tiles = -(-tiling.block // self.width)
+        self.most_tiles = -(-tiling.longest // self.width)
         self.tiles = let(ir.steps(self.count, self.width))
         self.dropout = tiling.scoring.dropout(*head)
 

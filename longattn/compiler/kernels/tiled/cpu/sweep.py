@@ -6,7 +6,7 @@ a window's worth of tiles is open.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from longattn.compiler.cpu.program import Array
 from longattn.compiler.ir import Expr, Variable, all_of, any_of, branch, let, loop, when
@@ -22,7 +22,7 @@ class Sweep(ABC):
 
     query_inputs: list[Array]
     query_outputs: list[Array]
-    key_tensors: list[Array]
+    key_outputs: Sequence[Array] = ()
     opens_all: Expr = False  # Whether even a tile that sees no key is opened and closed.
 
     def __init__(self, stretch: Stretch) -> None:
@@ -92,13 +92,12 @@ class Sweep(ABC):
         """
         stretch, chunk, done = self.stretch, self.chunk, Variable(0)
         facing, queries = let(chunk.following - chunk.centre), (stretch.query, stretch.count)
+        own, shared = (stretch.batch, stretch.head), (stretch.batch, stretch.key_head)
+        keys = [*self.scoring.key_rows(*shared), *(x.at(*shared) for x in self.key_outputs)]
         streams = [
-            ([x.at(stretch.batch, head) for x in tensors], let(first), position, end)
-            for tensors, head, first, position, end in (
-                (self.key_tensors, stretch.key_head, chunk.following, chunk.position, chunk.end),
-                (self.query_inputs, stretch.head, facing + self.a.left, *queries),
-                (self.query_outputs, stretch.head, facing - self.a.right, *queries),
-            )
+            (keys, chunk.following, chunk.position, chunk.end),
+            ([x.at(*own) for x in self.query_inputs], let(facing + self.a.left), *queries),
+            ([x.at(*own) for x in self.query_outputs], let(facing - self.a.right), *queries),
         ]
 
         def step() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from longattn._spec.signatures import CHUNK_BYTES
+from longattn._spec.signatures import GRAIN_BYTES
 from longattn._spec.signatures import attention as signatures
 from longattn.compiler import scoring
 from longattn.compiler.cuda import primitives as cu
@@ -22,7 +22,7 @@ from longattn.compiler.kernels.tiled.cuda.walk import Visit
 
 def statistics(name: str, dtype: str) -> Any:
     """Write what `Statistics` reads, for each query."""
-    team, chunk = 8, CHUNK_BYTES // cu.ITEM_BYTES[dtype]
+    team, grain = 8, GRAIN_BYTES // cu.ITEM_BYTES[dtype]
     with cu.Definition(name) as kernel:
         a = kernel.declare(signatures.CUDA_TILED_STATISTICS, dtype)
         tiles = cu.ceil_div(a.queries, THREADS // team)
@@ -31,8 +31,8 @@ def statistics(name: str, dtype: str) -> Any:
         batch, head, tile = cu.unravel(block, a.heads, tiles)
         position = cu.let(tile * (THREADS // team) + cu.div(thread, team))
         where, real, total = (batch, head, position), position < a.queries, cu.Variable(0.0)
-        first, end = cu.mod(thread, team) * chunk, cu.cast(a.value_size, "int32")
-        with cu.when(real), cu.loop(first, end, team * chunk) as column:
+        first, end = cu.mod(thread, team) * grain, cu.cast(a.value_size, "int32")
+        with cu.when(real), cu.loop(first, end, team * grain) as column:
             rows = (x.at(*where).words(column).load_vector(0, 4) for x in (a.out, a.grad_out))
             for x, y in zip(*(cu.unpack(words, dtype) for words in rows), strict=True):
                 total.value += x * y
@@ -69,7 +69,7 @@ def query(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
 
 
 def key(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
-    """Write `grad_key` and `grad_value`. Each of their heads sums over its share of query heads.
+    """Write `grad_key` and `grad_value`. Each of their heads sums over some query heads.
 
     Where two full rows of sums would not fit in registers, two blocks take half of them each.
     """
@@ -80,7 +80,9 @@ def key(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
         cores, width = block.cores, size // parts
 
         key_sums, value_sums = cores.accumulator(width), cores.accumulator(width)
-        with cu.loop(block.head * block.share, (block.head + 1) * block.share, unroll=1) as head:
+        with cu.loop(
+            block.head * block.heads_each, (block.head + 1) * block.heads_each, unroll=1
+        ) as head:
             dropout = s.dropout(block.batch, head)
             walk = block.walk(head, dropout)
             products = [cores.multiplier(own, bool(hold)) for own in block.own_tiles]

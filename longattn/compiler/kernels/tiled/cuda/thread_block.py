@@ -44,7 +44,7 @@ class Statistics(Side):
 class ThreadBlock:
     """Launches the grid, and starts to copy the block's own rows: queries, or keys.
 
-    `head` counts the heads of the results, and each of those stands for `share` query heads.
+    `head` counts the heads of the results, and each of those stands for `heads_each` query heads.
     With several `parts`, each block writes one part of the head size.
     """
 
@@ -66,7 +66,9 @@ class ThreadBlock:
         length = cu.let(cu.cast(a.keys if owns_keys else a.queries, "int32"), "length")
         lines = Lines(a.block_size, a.dilation, cu.const(0, "int32"), length)
         per_line = cu.let(cu.ceil_div(lines.longest, rows), "per_line")
-        self.share = cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
+        self.heads_each = (
+            cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
+        )
         # Neighbouring blocks take neighbouring tiles, and so meet the same columns in the cache.
         grid = a.head_count, lines.count, per_line, parts
         index, thread = kernel.launch(math.prod(grid, start=a.batch), THREADS, resident)
@@ -74,7 +76,7 @@ class ThreadBlock:
         self.cores = cores = cores_for(a.query.dtype, size, rows, columns, thread)
         self.batch, head, line, tile, part = cu.unravel(index, *grid)
         self.head, self.first_column = cu.let(a.first_head + head, "head"), part * self._width
-        self.key_head = cu.let(cu.div(self.head * self.share, scoring.group), "key_head")
+        self.key_head = cu.let(cu.div(self.head * self.heads_each, scoring.group), "key_head")
 
         side, sources = self._side(owns_keys, self.head)
         arrays = cu.dynamic_shared(

@@ -82,12 +82,8 @@ class Walk:
         After this, all copies that the block has started are complete.
         """
         self._rows, self._cores, self._side, self._scratch = rows, rows.cores, side, scratch
-        self._sources, self._a, self._listed = (
-            sources,
-            side.scoring.a,
-            side.scoring.a.block_size > 0,
-        )
-        a = self._a
+        a = self._a = side.scoring.a
+        self._sources, self._listed = sources, a.block_size > 0
         self._offset, self._segments, self._pointers, self._indices, self._hash = (
             (a.q_offset, a.key_segments, a.pointers, a.indices, dropout.key)
             if side.are_keys
