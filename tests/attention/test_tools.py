@@ -134,7 +134,7 @@ def test_a_plan_follows_a_growing_cache():
         oracle.check(query, key[:, :, :keys], value[:, :, :keys], Window(5, 0))
     with pytest.raises(ValueError, match="key and value in heads and length"):
         longattn.attention(query, key[:, :, :4], value, Window(5, 0))
-    with pytest.raises(TypeError, match="key must be a torch.Tensor"):
+    with pytest.raises(TypeError, match=r"key must be a torch\.Tensor"):
         longattn.attention(query, None, value, Window(5, 0))
 
 

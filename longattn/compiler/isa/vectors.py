@@ -104,13 +104,17 @@ class Vectors:
             body(let(whole * self.lanes), let(size - whole * self.lanes))
 
     def in_groups(self, count: Expr, group: int, body: Callable[[Expr, int], None]) -> None:
-        """Cover `count` vectors with `body(column, vectors)`: whole groups, then one at a time."""
+        """Cover `count` vectors with `body(column, vectors)`: whole groups, then smaller ones."""
         groups = let(T.truncdiv(count, group))
         with loop(groups) as step:
             body(let(step * (group * self.lanes)), group)
         if group > 1:
-            with loop(groups * group, count) as step:
-                body(let(step * self.lanes), 1)
+            rest = let(count - groups * group)
+            self.in_groups(
+                rest,
+                2 if group in (3, 8) else 1,
+                lambda at, n: body(let(at + groups * (group * self.lanes)), n),
+            )
 
     def in_strips(
         self, size: Expr, group: int, strip: Callable[[Expr, int, Expr | None], None]

@@ -6,7 +6,7 @@ from longattn._spec.targets import CpuTarget
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 _GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
-_DECODE_SPACE = {"vectors": (2, 4, 8), "chunk": (16, 32, 64, 128)}
+_DECODE_SPACE = {"keys": (2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
 _PRODUCT_SPACE = {
     "rows": (2, 4, 6, 8),
     "columns": (2, 3, 4),
@@ -36,8 +36,8 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     }
     single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
     grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
-    alone = {"vectors": 8, "chunk": 32}, _DECODE_SPACE
-    together = {"vectors": 4 if many else 2, "chunk": 32}, _DECODE_SPACE
+    alone = {"keys": 4, "vectors": 8, "chunk": 24}, _DECODE_SPACE
+    together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
     return [
         *family(attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate", tile, space),

@@ -5,6 +5,7 @@ are read where they lie, with vectors along the head, while the next chunk is pr
 have a fixed size and are merged in their order, so the bits do not depend on the threads.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -24,10 +25,8 @@ _ROWS = 64  # The most in one task.
 _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
 
 
-def generate(
-    name: str, target: CpuTarget, dtype: str, bundle: int, vectors: int, chunk: int
-) -> Any:
-    """Work on `bundle` rows at a time, and on `vectors` of a value. `a.fold` heads share a task."""
+def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int) -> Any:
+    """Work on `bundle` rows at a time: on `keys` for their scores, and on `vectors` of a value."""
     with Function(name) as function:
         s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
         a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
@@ -46,7 +45,7 @@ def generate(
             count = let(minimum(count * a.fold - part * _ROWS, _ROWS))
             with when(ir.all_of(line < lines.count, count > 0)):
                 rows = _Rows(s, bundle, (batch, head, first), lines.dilation, part * _ROWS, count)
-                rows.attend(split, vectors, chunk)
+                rows.attend(split, **tile)
         with when(a.splits > 1), tasks(a.batch * a.heads) as task, loop(a.queries) as query:
             _merge(s, (*ir.unravel(task, a.heads), query))
     return function.result
@@ -72,7 +71,7 @@ class _Rows:
         self.known = self.space.array((_ROWS // bundle, _QUERY + 1, s.v.lanes), "int32")
         self.top, self.total = (self.space.array((_ROWS // bundle, s.v.lanes)) for _ in range(2))
 
-    def attend(self, split: Expr, vectors: int, chunk: int) -> None:
+    def attend(self, split: Expr, keys: int, vectors: int, chunk: int) -> None:
         s, v, (batch, head, first) = self.s, self.v, self.origin
         low, high = self._open(split)
         residue = let((first + s.a.q_offset) % self.dilation)
@@ -84,7 +83,7 @@ class _Rows:
         )
         scores = self.space.array((stream.capacity * self.bundle,))
         with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
-            self._score(stream, bundle, scores)
+            self._score(stream, bundle, scores, keys)
             decay = self._weigh(stream, bundle, scores)
             sums = [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
 
@@ -135,18 +134,20 @@ class _Rows:
                 self.total[bundle, place + lane] = 0.0 if lane else total.value
         return let(low.value), let(high.value)
 
-    def _score(self, stream: Stream, bundle: Expr, scores: Array) -> None:
-        s, v, keys = self.s, self.v, self.v.lanes // self.bundle
+    def _score(self, stream: Stream, bundle: Expr, scores: Array, keys: int) -> None:
+        """Take the products first and add up their lanes later, so that neither waits."""
+        s, v = self.s, self.v
         own = [self.queries.at(bundle * self.bundle + r) for r in range(self.bundle)]
-        pairs = 2 if v.lanes < 8 else 1  # Fewer than eight sums would wait for each other.
-        with loop(steps(stream.count, keys * pairs)) as step:
-            t = let(step * (keys * pairs))
-            stream.prefetch(steps(s.a.size, v.lanes) * (keys * pairs))
-            dots = v.registers(keys * pairs, self.bundle)
-            v.add_dots(dots, [stream.key(t + n) for n in range(keys * pairs)], own, s.a.size)
-            for n in range(0, keys * pairs, keys):
-                each = [dots[n + k, r] for k in range(keys) for r in range(self.bundle)]
-                v.store(scores, (t + n) * self.bundle, v.sums(each))
+        partial = self.space.array((stream.capacity * self.bundle, v.lanes))
+        with loop(steps(stream.count, keys)) as step:
+            t, dots = let(step * keys), v.registers(keys, self.bundle)
+            stream.prefetch(steps(s.a.size, v.lanes) * keys)
+            v.add_dots(dots, [stream.key(t + n) for n in range(keys)], own, s.a.size)
+            for n, r in itertools.product(range(keys), range(self.bundle)):
+                v.store(partial, ((t + n) * self.bundle + r, 0), dots[n, r])
+        with loop(steps(stream.count * self.bundle, v.lanes)) as step:
+            each = [v.load(partial, (step * v.lanes + n, 0)) for n in range(v.lanes)]
+            v.store(scores, step * v.lanes, v.sums(each))
 
     def _weigh(self, stream: Stream, bundle: Expr, scores: Array) -> Array:
         """Turn products into weights, and return what each row's sums must be multiplied by."""
