@@ -26,7 +26,8 @@ from harness.figures import OURS
 from harness.process import KEEP_FREED_PAGES, in_child
 
 #: Seconds of turns for each call. Peers and memory are left out, so a suite is soon done.
-_SECONDS = 2.5
+_SECONDS = 2.0
+_CPU = torch.device("cpu")
 
 
 def race_wheel(suite: str, wheel: Path, quick: bool) -> None:
@@ -88,7 +89,7 @@ def _lead(call: timing.Call, pipe: Connection, seconds: float) -> tuple[float, f
     ours, theirs, rounds, deadline = math.inf, math.inf, 0, time.perf_counter() + seconds
     while rounds <= timing.MIN_ROUNDS or time.perf_counter() < deadline:
         repeats, rounds = max(1, int(timing.MIN_SAMPLE_SECONDS / ours)), rounds + 1
-        ours = min(ours, _turn(call, repeats))
+        ours = min(ours, timing.settled(call, repeats, _CPU))
         pipe.send(repeats)
         theirs = min(theirs, pipe.recv())
     pipe.send(0)
@@ -98,10 +99,4 @@ def _lead(call: timing.Call, pipe: Connection, seconds: float) -> tuple[float, f
 def _follow(call: timing.Call, pipe: Connection) -> None:
     pipe.send("ready")
     while repeats := pipe.recv():
-        pipe.send(_turn(call, repeats))
-
-
-def _turn(call: timing.Call, repeats: int) -> float:
-    """The other side's threads spin for some milliseconds after its turn, so wait for them."""
-    time.sleep(0.01)
-    return min(timing.sample(call, repeats, torch.device("cpu")) for _ in range(1 + (repeats > 1)))
+        pipe.send(timing.settled(call, repeats, _CPU))

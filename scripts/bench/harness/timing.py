@@ -32,11 +32,11 @@ def race(
     *,
     tolerance: float = 1e-4,
     seconds: float = 3.0,
-    device: torch.device | str = "cpu",
+    **options: Any,
 ) -> dict[Key, float]:
     """Check that all contenders return the same values, then return each one's seconds a call."""
     check_agreement(contenders, tolerance=tolerance)
-    return time_calls(contenders, seconds=seconds, device=device)
+    return time_calls(contenders, seconds=seconds, **options)
 
 
 def fastest(variants: Mapping[Key, Call], *, seconds: float = 1.0, **options: Any) -> Key:
@@ -62,11 +62,16 @@ def check_agreement(contenders: Mapping[Key, Call], *, tolerance: float = 1e-4) 
 
 
 def time_calls(
-    calls: Mapping[Key, Call], *, seconds: float = 3.0, device: torch.device | str = "cpu"
+    calls: Mapping[Key, Call],
+    *,
+    seconds: float = 3.0,
+    device: torch.device | str = "cpu",
+    settle: bool = False,
 ) -> dict[Key, float]:
     """Time calls in turns for about `seconds`, and return each one's best time.
 
     Use `race` unless the calls compute different things, as with dropout or other windows.
+    With `settle`, for contenders that have thread pools of their own, each turn is a `settled` one.
     """
     device = torch.device(device)
     deadline = time.perf_counter() + seconds * _budget_scale
@@ -75,7 +80,9 @@ def time_calls(
     while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
         for name in active:
             repeats = max(1, int(MIN_SAMPLE_SECONDS / best[name]))
-            best[name] = min(best[name], sample(calls[name], repeats, device))
+            best[name] = min(
+                best[name], (settled if settle else _sample)(calls[name], repeats, device)
+            )
         rounds += 1
         if rounds >= MIN_ROUNDS:
             active = _still_in_the_race(best, active)
@@ -104,7 +111,13 @@ def _still_in_the_race(best: Mapping[Key, float], active: list[Key]) -> list[Key
     return [name for name in active if best[name] <= max(HOPELESS * runner_up, 0.1)]
 
 
-def sample(call: Call, repeats: int, device: torch.device) -> float:
+def settled(call: Call, repeats: int, device: torch.device) -> float:
+    """Wait until the last contender's threads have stopped spinning, then take two samples."""
+    time.sleep(0.01)
+    return min(_sample(call, repeats, device) for _ in range(2))
+
+
+def _sample(call: Call, repeats: int, device: torch.device) -> float:
     _synchronize(device)
     start = time.perf_counter()
     for _ in range(repeats):

@@ -4,20 +4,36 @@ import functools
 from collections.abc import Iterator
 
 import peers
+import runtimes
+import torch.nn.functional as F
 from harness import OURS, Figure, race, speedup
 from torch import Tensor
 
+import longattn
+
 #: (window each side, with backward): how many times as fast as the fastest peer we aim to be.
-TARGETS = {(256, False): 1.6, (256, True): 2.1, (64, False): 2.2, (64, True): 2.7}
+TARGETS = {(256, False): 1.7, (256, True): 2.2, (64, False): 2, (64, True): 2.7}
 
 
 def run(quick: bool) -> Iterator[Figure]:
     inputs = peers.random_inputs(512, heads=2) if quick else peers.random_inputs(4096)
+    query, key, value = inputs
     for (window, backward), target in TARGETS.items():
         attentions = contenders(inputs, window, backward, with_flex=not (quick or backward))
         calls = {name: peers.as_call(each, inputs, backward) for name, each in attentions.items()}
+        if not backward:
+            calls |= runtimes.contenders(runtimes.Problem(query, key, value, window, window))
         case = f"Window {window}, {peers.pass_name(backward)}"
-        yield speedup(case, race(calls, seconds=8), at_least=target)
+        yield speedup(case, race(calls, seconds=8, settle=True), at_least=target)
+
+    query, key, value = inputs = peers.random_inputs(256 if quick else 2048)
+    calls = {
+        OURS: functools.partial(longattn.attention, query, key, value, longattn.Window(None, 0)),
+        "SDPA": functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=True),
+        **runtimes.contenders(runtimes.Problem(query, key, value, None, 0)),
+    }
+    case = f"Causal, {query.shape[2]} tokens, forward"
+    yield speedup(case, race(calls, seconds=8, settle=True), at_least=1.25)
 
 
 def contenders(
