@@ -52,7 +52,7 @@ def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int)
 
 
 class _Rows:
-    """A task's rows, in bundles. A vector of scores holds a bundle's rows for each of a few keys."""
+    """A task's rows, in bundles. A vector of scores holds a bundle's rows for a few keys."""
 
     def __init__(
         self,
