@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import oracle, products
 
 import longattn
+from longattn._spec.signatures.attention import DECODE_SPLIT
 from longattn.compat.longformer import diagonaled_mm
 from longattn.compat.pyraformer import graph_mm
 
@@ -121,12 +122,15 @@ def _attention_options(draw, shape):
     return options
 
 
-def _attention(make_pattern, draw, longest, dropout):
+def _attention(make_pattern, draw, longest, dropout, decoding=False):
     batch, key_heads, group = draw.randint(1, 2), draw.randint(1, 2), draw.choice([1, 1, 2, 3])
     keys, heads = draw.size(longest), key_heads * group
     queries = draw.choice([keys, keys, keys, 1, draw.size(longest)])
     size = draw.size(draw.choice([20, 70, 256]))
     value_size = draw.choice([size, draw.size(256)])
+    if decoding:  # One row to a key head or several, and at times enough keys to be split.
+        batch, keys = 1, keys + draw.choice([0, 0, DECODE_SPLIT])
+        queries, heads = (1, key_heads) if draw.chance(0.5) else (draw.size(16), heads)
     shape = batch, heads, queries, keys
     pattern, options = make_pattern(draw, *shape[1:]), _attention_options(draw, shape)
     # Fused attention subtracts grad_out . out from grad_out . value. Where a query has one key
@@ -138,6 +142,8 @@ def _attention(make_pattern, draw, longest, dropout):
         draw.tensor(batch, key_heads, keys, value_size, std=std),
         *([draw.tensor(heads)] if draw.chance(0.2) else []),
     ]
+    if decoding:
+        inputs[1:3] = (x if x.stride(3) == 1 else x.contiguous() for x in inputs[1:3])
     p = 0.25 if dropout and "global_mask" not in options and draw.chance(0.3) else 0.0
 
     def function(query, key, value, sinks=None):
@@ -216,6 +222,7 @@ _PRODUCT_DTYPES = [*oracle.DTYPES, torch.float64]
 #: Each family's maker and dtypes.
 FAMILIES = {
     "window": (functools.partial(_attention, _window), oracle.DTYPES),
+    "decode": (functools.partial(_attention, _window, decoding=True), oracle.DTYPES),
     "blocks": (functools.partial(_attention, _blocks), oracle.DTYPES),
     "graph": (functools.partial(_attention, _graph), oracle.DTYPES),
     "band": (_band, _PRODUCT_DTYPES),
