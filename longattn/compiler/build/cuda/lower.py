@@ -51,7 +51,7 @@ _EDITS = (
 
 
 def translation_unit(function: "tvm.tirx.PrimFunc | tvm.IRModule") -> str:
-    """Return the source that nvcc and the emulator both compile.
+    """Return the source that nvcc compiles.
 
     Nothing is simplified or unrolled here. nvcc does both, and the source stays readable.
     """

@@ -14,7 +14,7 @@ from longattn.compiler.build.cuda import audit, link, nvcc
 
 
 def source(kernel: Kernel, generator: Callable[..., Any]) -> str:
-    """Return a kernel's translation unit, which nvcc and the emulator both compile."""
+    """Return a kernel's translation unit, which nvcc compiles."""
     from longattn.compiler.build.cuda import lower
 
     return lower.translation_unit(generator(kernel.name, **kernel.options, **kernel.tile))
