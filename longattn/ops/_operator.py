@@ -15,11 +15,9 @@ from longattn.ops._autocast import autocast
 from longattn.ops._dispatch import refuse_tangents, way_down
 
 _library = torch.library.Library("longattn", "FRAGMENT")
-_AUTOCAST_KEYS = (
-    torch.DispatchKey.AutocastCPU,
-    torch.DispatchKey.AutocastCUDA,
-    torch.DispatchKey.AutocastPrivateUse1,  # The device on which tests simulate CUDA.
-)
+_AUTOCAST_KEYS = [
+    getattr(torch.DispatchKey, f"Autocast{x}") for x in ("CPU", "CUDA", "PrivateUse1")
+]
 
 
 class Operator:

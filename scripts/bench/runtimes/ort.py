@@ -47,7 +47,9 @@ def _grouped(problem: Problem) -> Call:
 
 def _chunked(problem: Problem, size: int) -> Call:
     inputs = {"q": problem.query.numpy(), "k": problem.key.numpy(), "v": problem.value.numpy()}
-    nodes, constants, parts = [], {"axis": np.array([2])}, []
+    nodes: list[Any] = []
+    constants: Arrays = {"axis": np.array([2])}
+    parts = []
 
     def add(operator: str, *operands: str | Any, **attributes: Any) -> str:
         """An operand is a value's name, or a constant."""

@@ -26,10 +26,10 @@ def run(quick: bool) -> Iterator[Figure]:
         case = f"Window {window}, {peers.pass_name(backward)}"
         yield speedup(case, race(calls, seconds=8, settle=True), at_least=target)
 
-    query, key, value = inputs = peers.random_inputs(256 if quick else 2048)
+    query, key, value = peers.random_inputs(256 if quick else 2048)
     calls = {
         OURS: functools.partial(longattn.attention, query, key, value, longattn.Window(None, 0)),
-        "SDPA": functools.partial(F.scaled_dot_product_attention, *inputs, is_causal=True),
+        "SDPA": lambda: F.scaled_dot_product_attention(query, key, value, is_causal=True),
         **runtimes.contenders(runtimes.Problem(query, key, value, None, 0)),
     }
     case = f"Causal, {query.shape[2]} tokens, forward"

@@ -35,7 +35,7 @@ def runs(a: Declared, batch: Expr, head: Expr, share: Expr, size: int) -> Iterat
     shares, dilation = let(steps(a.length, size)), let(cast(a.dilations[head], "int64"))
     runs_each = let(steps(steps(a.length, dilation), size))
     count = let(ir.minimum(dilation, a.length) * runs_each)
-    with ir.loop(*(ir.div(n * count, shares) for n in (share, share + 1)), unroll=1) as n:
+    with ir.loop(ir.div(share * count, shares), ir.div((share + 1) * count, shares), unroll=1) as n:
         residue, run = ir.unravel(n, runs_each)
         first = as_index(run * size)
         stop = as_index(ir.minimum(first + size, steps(a.length - residue, dilation)))
