@@ -15,9 +15,9 @@ from longattn.ops._autocast import autocast
 from longattn.ops._dispatch import refuse_tangents, way_down
 
 _library = torch.library.Library("longattn", "FRAGMENT")
-_AUTOCAST_KEYS = [
-    getattr(torch.DispatchKey, f"Autocast{x}") for x in ("CPU", "CUDA", "PrivateUse1")
-]
+#: The last is the device on which tests simulate CUDA.
+_AUTOCAST_DEVICES = "CPU", "CUDA", "PrivateUse1"
+_AUTOCAST_KEYS = [getattr(torch.DispatchKey, f"Autocast{name}") for name in _AUTOCAST_DEVICES]
 
 
 class Operator:
