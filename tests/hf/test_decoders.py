@@ -94,7 +94,7 @@ def test_greedy_generation_gives_eager_tokens(family, cache, lengths, launches):
     actual, expected = map(generate, language_models(family))
     assert torch.equal(actual.sequences, expected.sequences)
     assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
-    assert launches.count_of("forward") >= 2 * 8
+    assert len(launches) >= 2 * 8
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt_oss"])

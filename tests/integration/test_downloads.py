@@ -11,7 +11,7 @@ import zipfile
 import pytest
 from support.project import CHECKOUT
 
-from devtasks import host, pip
+from devtasks import host
 from devtasks.pip import Python
 from devtasks.requirements import TORCH_INDEX_VARIABLE, Requirements
 
@@ -43,8 +43,7 @@ def names(folder):
     return sorted(path.name.removesuffix("-py3-none-any.whl") for path in folder.iterdir())
 
 
-def test_a_dependencys_own_markers_are_read_for_the_image_and_not_the_host(index, monkeypatch):
-    monkeypatch.setattr(pip, "IMAGE_PYTHON", "3.9")  # No host has it.
+def test_a_dependencys_own_markers_are_read_for_the_image_and_not_the_host(index):
     markers = {
         "old": "python_version < '3.10'",
         "new": "python_full_version >= '3.10'",
@@ -54,7 +53,9 @@ def test_a_dependencys_own_markers_are_read_for_the_image_and_not_the_host(index
     publish(index, "top", requires=[f"{name}; {marker}" for name, marker in markers.items()])
     for name in markers:
         publish(index, name)
-    folder = Requirements("top").stock(Python(image_machine="riscv64"))
+    folder = Requirements("top").stock(
+        Python(image_machine="riscv64", image_version="3.9")
+    )  # Of no host.
     assert names(folder) == ["old-1", "theirs-1", "top-1"]
 
 
