@@ -1,6 +1,7 @@
 """Checks of the arguments of `attention`. They read shapes and types, never a tensor's values."""
 
 import contextlib
+import math
 import numbers
 import operator
 from typing import Any, cast
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_HEAD_SIZE, MAX_LENGTH
+from longattn._spec.signatures.attention import BY_DISTANCE, SLOPE
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LARGEST = torch.finfo(torch.float32).max
@@ -57,7 +59,11 @@ def inputs(
     if heads % key_heads if key_heads else heads:
         raise _shape_error(shapes, "have key heads that divide the query heads", _TRANSPOSE)
     if not (0 < size <= MAX_HEAD_SIZE and 0 < v[3] <= MAX_HEAD_SIZE):
-        raise _shape_error(shapes, f"have head sizes from 1 to {MAX_HEAD_SIZE}", "Use more heads.")
+        raise _shape_error(
+            shapes,
+            f"have head sizes from 1 to {MAX_HEAD_SIZE}",
+            "For larger ones, use torch's own attention.",
+        )
     if queries > MAX_LENGTH or keys > MAX_LENGTH:
         raise _shape_error(shapes, f"have lengths up to {MAX_LENGTH}", "Split the sequence.")
     return batch, heads, queries, keys
@@ -71,28 +77,97 @@ def _shape_error(shapes: tuple[torch.Size, ...], rule: str, remedy: str) -> Valu
     return ValueError(f"query, key and value must {rule}, got {query}, {key} and {value}. {remedy}")
 
 
-def companions(
-    query: Tensor,
-    sizes: tuple[int, int, int, int],
-    q_offset: int,
-    sinks: Any,
-    key_mask: Any,
-    global_mask: Any,
-    query_ids: Any = None,
-    key_ids: Any = None,
-) -> None:
-    """Check those of the optional tensors that are given. `sizes` is what `inputs` returned."""
+def companions(query: Tensor, sizes: tuple[int, int, int, int], q_offset: int, given: Any) -> None:
+    """Check the tensors among the `Options` that are `given`. `sizes` is from `inputs`."""
     batch, heads, queries, keys = sizes
-    if sinks is not None:
-        companion("sinks", sinks, query, "(heads,)", (heads,))
-    if key_mask is not None:
-        companion("key_mask", key_mask, query, "(batch, keys)", (batch, keys))
-    if global_mask is not None:
-        companion("global_mask", global_mask, query, "(batch, keys)", (batch, keys))
-        queries_among_keys("global_mask", q_offset, queries, keys)
-    if query_ids is not None or key_ids is not None:
-        ids("segment_ids[0]", query_ids, query, "(batch, queries)", (batch, queries))
-        ids("segment_ids[1]", key_ids, query, "(batch, keys)", (batch, keys))
+    if given.sinks is not None:
+        companion("sinks", given.sinks, query, "(heads,)", (heads,))
+    if given.bias is not None:
+        _bias(given.bias, given.bias_kind, query, sizes)
+    if given.key_mask is not None:
+        companion("key_mask", given.key_mask, query, "(batch, keys)", (batch, keys))
+    if given.global_mask is not None:
+        companion("global_mask", given.global_mask, query, "(batch, keys)", (batch, keys))
+        entries("global_mask", given.global_mask.numel())
+        if given.offsets is None:
+            queries_among_keys("global_mask", q_offset, queries, keys)
+    if given.query_ids is not None or given.key_ids is not None:
+        ids("segment_ids[0]", given.query_ids, query, "(batch, queries)", (batch, queries))
+        ids("segment_ids[1]", given.key_ids, query, "(batch, keys)", (batch, keys))
+    if given.offsets is not None:
+        offsets(given.offsets, query)
+
+
+def offsets(tensor: Tensor, query: Tensor) -> None:
+    """Check a tensor `q_offset`."""
+    shape = (query.shape[0], query.shape[2])[: max(tensor.dim(), 1)]
+    ids("A tensor q_offset", tensor, query, "(batch,) or (batch, queries)", shape)
+    if tensor.dtype == torch.bool:
+        raise TypeError("A tensor q_offset must hold integers, got torch.bool. Use .long().")
+
+
+def _bias(bias: Tensor, kind: int, query: Tensor, sizes: tuple[int, int, int, int]) -> None:
+    batch, heads, _, _ = sizes
+    if kind == SLOPE:
+        shape = (batch, heads)[2 - min(max(bias.dim(), 1), 2) :]
+        companion("Alibi's slopes", bias, query, "(heads,) or (batch, heads)", shape)
+    elif kind == BY_DISTANCE:
+        companion("RelativeBias's table", bias, query, "(heads, n)", (heads, bias.shape[-1]))
+    else:
+        dense("bias", bias)
+        pairs = zip(reversed(bias.shape), reversed(sizes), strict=False)
+        if bias.dim() > 4 or any(own != 1 and own != size for own, size in pairs):
+            raise ValueError(
+                f"bias must broadcast to (batch, heads, queries, keys), here {sizes}, got "
+                f"{tuple(bias.shape)}. Give it an axis of size 1 where it does not vary."
+            )
+        _beside("bias", bias, query)
+    if not bias.is_floating_point():
+        raise TypeError(
+            f"A bias must hold floating-point numbers, got {bias.dtype}. For a bool mask, pass "
+            'torch.where(mask, 0.0, float("-inf")).'
+        )
+
+
+def tables(query: Tensor, sizes: tuple[int, int, int, int], traversal: Any) -> None:
+    """Check that the tables or the grid of a `Traversal` fit the inputs."""
+    batch, heads, queries, keys = sizes
+    if traversal.grid:
+        lengths = traversal.grid[::5]
+        if queries != math.prod(lengths) or keys != queries:
+            raise ValueError(
+                f"A Neighborhood on a grid of {tuple(lengths)} takes {math.prod(lengths)} queries "
+                f"and keys, got {queries} and {keys}. Flatten the grid's axes into the length."
+            )
+    name, size = ("Select", traversal.block_size) if traversal.key_block else ("Ranges", 1)
+    for table in traversal.table, traversal.stops:
+        if table is None:
+            continue
+        _beside(f"The table of {name}", table, query)
+        table_rows(name, table, queries, size)
+        own_batch, own_heads = (1, 1, *table.shape)[-4:-2]
+        if (own_batch != 1 and own_batch != batch) or (heads % own_heads if own_heads else heads):
+            raise ValueError(
+                f"A table of {name} with 4 axes must have a batch of 1 or {batch}, and heads that "
+                f"divide the {heads} query heads, got {tuple(table.shape)}. Reshape or expand it."
+            )
+
+
+def table_rows(name: str, table: Tensor, queries: int, block: int) -> None:
+    """Check that a table has a row for each `block` queries."""
+    if table.shape[-2] != (rows := (queries + block - 1) // block):
+        raise ValueError(
+            f"{name} needs {rows} rows for {queries} queries, got a table of shape "
+            f"{tuple(table.shape)}. Build it for these queries."
+        )
+
+
+def entries(name: str, count: int) -> None:
+    """Kernels count entries in 32 bits."""
+    if isinstance(count, int) and count >= 2**31:
+        raise ValueError(
+            f"{name} must have fewer than 2**31 entries, got {count}. Split the batch."
+        )
 
 
 def companion(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:
@@ -103,17 +178,21 @@ def companion(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int
             f"{name} must have shape {axes}, here {shape}, got {tuple(tensor.shape)}. "
             "Reshape or expand it."
         )
+    _beside(name, tensor, query)
+    if tensor.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {tensor.dtype}. Use .real.")
+
+
+def _beside(name: str, tensor: Tensor, query: Tensor) -> None:
     if tensor.device != query.device:
         raise ValueError(
             f"{name} must be on the inputs' device, {query.device}, got {tensor.device}. "
             "Move it with .to()."
         )
-    if tensor.is_complex():
-        raise TypeError(f"{name} must hold real numbers, got {tensor.dtype}. Use .real.")
 
 
 def ids(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:
-    """Check the ids of packed documents."""
+    """Check a companion that holds integers."""
     companion(name, tensor, query, axes, shape)
     if tensor.is_floating_point():
         raise TypeError(f"{name} must hold integers, got {tensor.dtype}. Use .long().")

@@ -58,13 +58,16 @@ def pytest_generate_tests(metafunc):
 def cpu_target(request, monkeypatch):
     """Run the test once on each instruction set that this machine has."""
     from longattn import runtime
+    from longattn.ops._backends.cpu import tiled
 
     def forget():
+        tiled.has_extension.cache_clear()
         runtime.kernel.cache_clear()
         runtime._loader.load.cache_clear()
 
     monkeypatch.setenv("LONGATTN_CPU_TARGET", request.param)
     forget()
-    assert runtime._loader.load(runtime._loader.kernel_folder()).library.target == request.param
+    library = runtime._loader.load(runtime._loader.kernel_folder()).library
+    assert library.target + "bf16" * tiled.has_extension() == request.param
     yield request.param
     forget()

@@ -58,7 +58,7 @@ def _show_build(manifest: Manifest) -> None:
         contents = [f"{len(library.kernels)} kernels", *library.architectures]
         _show(f"{library.target} library", ", ".join(contents))
     choice = _loader.choose_cpu_target(manifest)
-    _show("CPU target", choice.target or "none")
+    _show("CPU target", choice.extension or choice.target or "none")
     for target, reason in choice.rejected.items():
         _show(f"  not {target}", reason)
 

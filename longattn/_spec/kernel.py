@@ -23,3 +23,4 @@ class Kernel:
     space: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
     # Of a kernel from a user's `kernels()`: its arguments, for the runtime to prepare them.
     interface: Mapping[str, Any] | None = None
+    extended: bool = False  # Whether it is compiled for the target's extension.

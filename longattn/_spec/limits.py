@@ -1,6 +1,6 @@
 """The largest sizes that kernels take."""
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 576
 #: The head size of the slot products, which keep no row in registers.
 MAX_PRODUCT_SIZE = 1024
 #: Positions are 32-bit inside the kernels, and sums of two must not overflow.

@@ -139,6 +139,14 @@ def branch(condition: Expr, then: Callable[[], object], otherwise: Callable[[], 
             otherwise()
 
 
+def read(condition: Expr, load: Callable[[], Expr], otherwise: Expr) -> Expr:
+    """Return `load()` if the condition holds. If not, no memory is touched."""
+    result = Variable(otherwise, dtype_of(otherwise))
+    with when(condition):
+        result.value = load()
+    return result.value
+
+
 def bisect(low: Expr, high: Expr, before: Callable[[Expr], Expr]) -> Expr:
     """Return the first index from `low` on, or else `high`, for which `before` no longer holds."""
     first, end = Variable(low), Variable(high)

@@ -10,9 +10,21 @@ from typing import Any, NamedTuple, Protocol
 
 from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import END, FIRST, LABEL, TOP, TOTAL
+from longattn._spec.signatures import attention as fields
+from longattn._spec.signatures.attention import END, FIRST, HIGH, LABEL, LOW, TOP, TOTAL
 from longattn.compiler import ir
-from longattn.compiler.ir import Array, Declared, Expr, Variable, cast, given, let, select, when
+from longattn.compiler.ir import (
+    Array,
+    Declared,
+    Expr,
+    Variable,
+    cast,
+    given,
+    let,
+    read,
+    select,
+    when,
+)
 
 #: Where a running maximum starts: the lowest finite float32, so that -inf minus it is no NaN.
 LOWEST = -3.4028234663852886e38
@@ -45,6 +57,13 @@ def decay(m: Arithmetic, old_top: Expr, new_top: Expr) -> Expr:
     return let(select(old_top >= new_top, 1.0, m.exp(old_top - new_top)), "decay")
 
 
+def finish(m: Arithmetic, top: Expr, total: Expr, boost: Expr) -> tuple[Expr, Expr]:
+    """Return the factor from a query's sums to its output, and its log-sum-exp."""
+    total = let(total, "total")
+    factor = select(ir.equal(total, 0.0), 0.0, boost / total)
+    return let(factor, "factor"), let(top + m.log(total), "lse")
+
+
 def final_weight(m: Arithmetic, score: Expr, lse: Expr) -> Expr:
     """Recompute a weight. Rounding must not take a huge score past its log-sum-exp."""
     exponent = let(score - lse)
@@ -63,7 +82,7 @@ def is_off(lse: Expr) -> Expr:
 
 def delta(a: Declared, query: tuple[Expr, ...], dot: Expr) -> Expr:
     """Return what `score_gradient` subtracts for a query, given its `grad_out . out`."""
-    return let(dot - _read(given(a.grad_lse), lambda: a.grad_lse[query], 0.0), "delta")
+    return let(dot - read(given(a.grad_lse), lambda: a.grad_lse[query], 0.0), "delta")
 
 
 def mix(x: Expr) -> Expr:
@@ -85,7 +104,7 @@ class Dropout:
         """
         self._threshold = let(_word(threshold), "threshold")
         self.active = self._threshold != _word(0)
-        bits = _read(self.active, lambda: seed[0], cast(0, "int64"))
+        bits = read(self.active, lambda: seed[0], cast(0, "int64"))
         stream = _word(head) * _word(DROPOUT_STREAM)
         self._queries = mix(_word(bits) + stream)
         self._keys = mix(_word(bits >> cast(32, "int64")) + stream)
@@ -98,6 +117,44 @@ class Dropout:
 
     def keeps(self, query_hash: Expr, key_hash: Expr) -> Expr:
         return mix(query_hash ^ key_hash) >= self._threshold
+
+
+class Bias:
+    """One query's bias. For a key it is `row[index(key)] * factor(key)`, added after the cap."""
+
+    def __init__(self, a: Declared, query: tuple[Expr, Expr, Expr]) -> None:
+        self._a, (batch, _, i) = a, query
+        self.row, self._size = a.bias.at(*query), cast(a.bias.shape[3], "int32")
+        own = cast(i + a.q_offset, "int32")
+        self.position = let(read(given(a.positions), lambda: a.positions[batch, i], own))
+        centre = select(ir.equal(a.bias_kind, fields.BY_KEY), 0, self.position)
+        self.shift = let(cast(a.origin, "int32") - centre, "shift")
+
+    def index(self, key: Expr, margin: Expr = 0) -> Expr:
+        """Threads with different margins stay apart where the distance passes a table's end."""
+        index = let(cast(key, "int32") + self.shift)
+        if isinstance(margin, int):
+            return ir.clamp(index, 0, self._size - 1)
+        edge = let(select(ir.equal(self._a.bias_kind, fields.BY_KEY), 0, fields.BIAS_MARGIN))
+        high = select(index >= self._size - edge, self._size - 1 - margin, index)
+        return let(select(index < edge, margin, high))
+
+    def factor(self, key: Expr) -> Expr:
+        sloped = ir.equal(self._a.bias_kind, fields.SLOPE)
+        return select(sloped, slope_factor(cast(key, "int32"), self.position), 1.0)
+
+    def of(self, key: Expr) -> Expr:
+        return self.row[self.index(key)] * self.factor(key)
+
+
+def slope_factor(key: Expr, position: Expr) -> Expr:
+    """Return what ALiBi multiplies its slope by."""
+    return let(cast(ir.minimum(key - position, position - key), "float32"))
+
+
+def in_cells(cell: Expr, low: Expr, high: Expr, guards: Expr) -> Expr:
+    """Compare the fields of three words at once. A field that borrows sets its guard bit."""
+    return ir.equal(((cell - low) | (high - cell)) & cast(guards, "int32"), 0)
 
 
 class Bounds(NamedTuple):
@@ -119,6 +176,7 @@ class Scoring:
     def __init__(self, arguments: Declared, arithmetic: Arithmetic) -> None:
         self.a, self.m = a, _ = arguments, arithmetic
         self.masked, self.packed = given(a.key_mask), given(a.key_segments)
+        self.boxed, self.biased, self.laps = given(a.boxes), given(a.bias), ir.as_index(a.laps)
         self.capped, self.dropping = a.softcap > 0.0, a.threshold > 0
         self.group = ir.as_index(ir.div(a.heads, ir.maximum(a.key_heads, 1)))
         self._inverse_cap = let(1.0 / a.softcap, "inverse_cap")
@@ -126,6 +184,21 @@ class Scoring:
     def key_rows(self, batch: Expr, key_head: Expr) -> tuple[Any, Any]:
         """Return the keys and the values of one head. `rows.at(position)` is a token's row."""
         return self.a.key.at(batch, key_head), self.a.value.at(batch, key_head)
+
+    def of_head(self, table: Any, batch: Expr, head: Expr) -> Any:
+        """Return a query head's part of a table whose heads divide the query heads."""
+        return table.at(batch, ir.div(head * table.shape[1], self.a.heads))
+
+    def box(self, where: tuple[Expr, Expr, Expr], lap: Expr) -> Any:
+        return self.of_head(self.a.boxes, *where[:2]).at(where[2], lap)
+
+    @property
+    def celled(self) -> Expr:
+        return given(self.a.cells)
+
+    def cells(self, head: Expr) -> Any:
+        """Return each key's cell. All heads have the same, or each its own."""
+        return self.a.cells.at(ir.minimum(head, self.a.cells.shape[0] - 1))
 
     def scale(self, product: Expr) -> Expr:
         """Return a score before the cap, rounded, so that it cancels its maximum exactly."""
@@ -135,12 +208,14 @@ class Scoring:
         """Return `soft_cap` of a scaled product, where `capped` holds."""
         return soft_cap(self.m, score, self.a.softcap, self._inverse_cap)
 
-    def score(self, product: Expr) -> tuple[Expr, Expr]:
+    def score(self, product: Expr, bias: Callable[[], Expr]) -> tuple[Expr, Expr]:
         """Return a product's score, and the slope of the cap there, under any options."""
         score = Variable(self.scale(product), name="score")
         slope = Variable(1.0, ir.dtype_of(product), "slope")
         with when(self.capped):
             score.value, slope.value = self.cap(let(score.value))
+        with when(self.biased):
+            score.value += bias()
         return score.value, slope.value
 
     def dropout(self, batch: Expr, head: Expr) -> Dropout:
@@ -157,37 +232,52 @@ class Scoring:
     def is_real(self, batch: Expr, key: Expr, wanted: Expr = True) -> Expr:
         """Tell whether a key is wanted and is not padding. Nothing is read unless it is wanted."""
         wanted = cast(wanted, "bool")
-        read = ir.all_of(wanted, self.masked)
-        return _read(read, lambda: self.a.key_mask[batch, key], cast(wanted, "int32")) != 0
+        asked = ir.all_of(wanted, self.masked)
+        return read(asked, lambda: self.a.key_mask[batch, key], cast(wanted, "int32")) != 0
 
-    def allows(self, batch: Expr, query: Expr, key: Expr, wanted: Expr = True) -> Expr:
-        """Tell whether a wanted pair is in one document, with a key that is not padding."""
-        a, real = self.a, let(self.is_real(batch, key, wanted))
+    @property
+    def hides(self) -> Expr:
+        """Whether a pair in a list may be hidden by more than padding."""
+        return ir.any_of(self.packed, self.boxed, self.a.right < NOWHERE)
 
-        def same() -> Expr:
-            return ir.equal(
-                a.query_segments[batch, query, LABEL], a.key_segments[batch, key, LABEL]
-            )
+    def allows(self, query: tuple[Expr, Expr, Expr], key: Expr, wanted: Expr = True) -> Expr:
+        """Tell whether a wanted pair from a list is seen. There is one lap, and no cell."""
+        batch, real = query[0], let(self.is_real(query[0], key, wanted))
 
-        return _read(ir.all_of(real, self.packed), same, cast(real, "int32")) != 0
+        def inside() -> Expr:
+            label = read(self.packed, lambda: self.a.key_segments[batch, key, LABEL], 0)
+            return self.bounds(query, 1).hold(cast(key, "int32"), label)
 
-    def bounds(self, batch: Expr, token: Expr, dilation: Expr, of_key: bool = False) -> Bounds:
-        """Return what the window and the documents leave of a query's keys, or a key's queries."""
-        a = self.a
-        offset, before, after, segments, others = (
-            (-a.q_offset, a.right, a.left, a.key_segments, a.queries)
+        return read(ir.all_of(real, self.hides), inside, cast(real, "int32")) != 0
+
+    def bounds(
+        self, where: tuple[Expr, Expr, Expr], dilation: Expr, lap: Expr = 0, of_key: bool = False
+    ) -> Bounds:
+        """Return what the band, a box and the documents leave of a query's keys, or the reverse.
+
+        `where` is the batch, the query head and the token. A key's hull may hold too many queries.
+        """
+        a, (batch, head, token) = self.a, where
+        offset, before, after, segments, boxes, others = (
+            (-a.q_offset, a.right, a.left, a.key_segments, a.hulls, a.queries)
             if of_key
-            else (a.q_offset, a.left, a.right, a.query_segments, a.keys)
+            else (a.q_offset, a.left, a.right, a.query_segments, a.boxes, a.keys)
         )
         centre, step = cast(token + offset, "int64"), cast(dilation, "int64")
         low = Variable(ir.clamp(centre - before * step, 0, NOWHERE), "int32", "low")
         high = Variable(ir.clamp(centre + after * step, -1, others - 1), "int32", "high")
         label = Variable(0, "int32", "label")
+
+        def narrow(first: Expr, last: Expr) -> None:
+            low.value, high.value = ir.maximum(low.value, first), ir.minimum(high.value, last)
+
+        with when(ir.all_of(self.boxed, token >= 0)):
+            box = self.of_head(boxes, batch, head).at(token, lap)
+            narrow(box[LOW], box[HIGH])
         with when(ir.all_of(self.packed, token >= 0)):
             segment = segments.at(batch, token)
             label.value = segment[LABEL]
-            low.value = ir.maximum(low.value, segment[FIRST])
-            high.value = ir.minimum(high.value, segment[END] - 1)
+            narrow(segment[FIRST], segment[END] - 1)
         return Bounds(let(low.value), let(high.value), let(label.value))
 
     @property
@@ -207,19 +297,8 @@ class Scoring:
         return top.value, total.value
 
     def finish(self, top: Expr, total: Expr) -> tuple[Expr, Expr]:
-        """Return the factor from a query's sums to its output, and its log-sum-exp."""
-        total = let(total, "total")
-        factor = select(ir.equal(total, 0.0), 0.0, self.a.boost / total)
-        return let(factor, "factor"), let(top + self.m.log(total), "lse")
+        return finish(self.m, top, total, self.a.boost)
 
 
 def _word(value: Expr) -> Expr:
     return cast(value, "uint32")
-
-
-def _read(condition: Expr, load: Callable[[], Expr], otherwise: Expr) -> Expr:
-    """Return `load()` if the condition holds. If not, no memory is touched."""
-    result = Variable(otherwise, ir.dtype_of(otherwise))
-    with when(condition):
-        result.value = load()
-    return result.value

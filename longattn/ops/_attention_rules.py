@@ -1,25 +1,31 @@
 """What torch's tools ask of the attention operators: their cost, and how ranks may share them."""
 
+import math
 from typing import Any
 
 import torch
 
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._call import Options
+from longattn.ops._grids import axes
 from longattn.ops._sharding import PARTIAL, Split
 
 _PER_QUERY = ("query", "out", "lse", "grad_out", "grad_lse")
-_PER_TOKEN = ("key_mask", "global_mask", "query_ids", "key_ids")
+_PER_TOKEN = ("key_mask", "global_mask", "query_ids", "key_ids", "offsets")
 
 
 def pairs(query: Any, key: Any, traversal: Traversal, options: Options) -> int:
-    """Count the pairs of a query and a key in the pattern. Masks hold data, and do not count."""
+    """Count the pattern's pairs of a query and a key. Masks and ranges hold data, and hide none."""
     (batch, heads, queries, _), keys = query.shape, key.shape[2]
-    left, right, dilation, offset, block_size, adjacency = traversal
+    left, right, dilation, offset, block_size, adjacency, table, _, key_block, grid = traversal
+    if key_block and table is not None:
+        return batch * heads * queries * table.shape[-1] * key_block
+    if grid:
+        return batch * heads * queries * math.prod(axis.kernel for axis in axes(grid))
     if adjacency is not None:
         copies = heads if _serves_all_heads(query, traversal) else 1
         return batch * copies * adjacency.indices.shape[0] * (block_size or 1) ** 2
-    offset += keys - queries if options.from_end else 0
+    offset += keys - queries if options.from_end or options.offsets is not None else 0
 
     def up_to(side: int, step: int) -> int:
         """Count the pairs whose key lies at most `side` steps after its query."""
@@ -31,8 +37,12 @@ def pairs(query: Any, key: Any, traversal: Traversal, options: Options) -> int:
     return batch * (heads // len(dilation)) * sum(each)
 
 
-def splits(query: Any, key: Any, traversal: Traversal, backward: bool) -> list[Split]:
+def splits(
+    query: Any, key: Any, traversal: Traversal, options: Options, backward: bool
+) -> list[Split]:
     """Share by batch, or by head where all heads have one pattern and groups stay whole."""
+    if traversal.table is not None or options.bias is not None:
+        return []
     results, key_heads = 3 if backward else 2, key.shape[1]
     found = [Split((0,) * results, dict.fromkeys((*_PER_QUERY, "key", "value", *_PER_TOKEN), 0))]
     if len(traversal.dilation) > 1 or not _serves_all_heads(query, traversal):

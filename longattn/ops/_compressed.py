@@ -37,6 +37,12 @@ def starts(ordered: Tensor, count: int) -> Tensor:
     return torch.searchsorted(ordered, labels)
 
 
+def spans(counts: Tensor, slots: int) -> Tensor:
+    """Return the int32 (begin, end) of rows that have so many `slots` each, and use `counts`."""
+    begins = torch.arange(counts.numel(), device=counts.device).view(counts.shape) * slots
+    return torch.stack([begins, begins + counts], -1).int()
+
+
 def transpose(pointers: Tensor, indices: Tensor, column_count: int) -> Transposed:
     """Transpose compressed rows, which may be unsorted."""
     by_column, order = group(indices, column_count)

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longattn.ops._tracing import frozen
+from longattn.ops._compressed import spans
 
+NO_DOCUMENT = torch.iinfo(torch.int64).min
+#: A padded token that is marked is seen by none, but sees all. So many in a sample may: a token
+#: that only reads is one thing, and padding that was marked in bulk must not take quadratic time.
+MOST_PADDED = 64
 #: torch can compare these. It can only convert others, such as uint16 and the 8-bit floats.
 _COMPARABLE = (torch.int64, torch.int32, torch.uint8, torch.float32)
 
@@ -38,53 +42,69 @@ def flags(name: str, mask: Tensor, reach: slice | None = None) -> Tensor:
     return result if reach is None else result[:, reach]
 
 
-def pack(marked: Tensor) -> tuple[Tensor, Tensor]:
-    """List each sample's marked tokens in order, then unmarked ones up to one common count.
+class Listed(NamedTuple):
+    """The marked tokens of each sample, as a launcher's `lines` and `order`."""
 
-    Returns the (batch, count) positions, and which of them are marked. This waits for a GPU. A CUDA
-    graph cannot, so it makes room for every token.
-    """
-    if marked.is_cuda and torch.cuda.is_current_stream_capturing():
-        count = marked.shape[1]
-    else:
-        most = marked.sum(1).max() if marked.numel() else 0
-        count = frozen(most, "the most global tokens in a sample")
-    positions = marked.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :count]
-    return positions, marked.gather(1, positions)
+    marked: Tensor
+    lines: Tensor
+    order: Tensor
+    longest: int  # On a GPU, where counting would wait, this makes room for every token.
+
+    @classmethod
+    def of(cls, marked: Tensor) -> "Listed":
+        counts, length = marked.sum(1, keepdim=True), marked.shape[1]
+        longest = int(counts.max()) if marked.is_cpu else length
+        order = marked_first(marked).int().flatten()
+        return cls(marked, spans(counts, length), order, longest)
 
 
-class Tokens(NamedTuple):
-    """Which keys are real, and each token's document. Each is (batch, length), or absent."""
+def marked_first(marked: Tensor) -> Tensor:
+    """List each sample's marked tokens in order, and then the others."""
+    return marked.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
 
-    real: Tensor | None
-    query_ids: Tensor | None
-    key_ids: Tensor | None
 
-    def arguments(self) -> dict[str, Tensor]:
-        """Return them as `AttentionLauncher` describes, without waiting for a GPU."""
-        real, query_ids, key_ids = self
-        found = {} if real is None else {"key_mask": real.contiguous()}
-        if query_ids is None or key_ids is None:
-            return found
+class Prepared(NamedTuple):
+    """What the masks mean for any pattern. Making it never waits for a GPU."""
+
+    arguments: dict[str, Tensor]  # As `AttentionLauncher` describes.
+    #: With global tokens: the other real keys, the global keys and the global queries.
+    globals: tuple[Tensor, Listed, Listed] | None = None
+
+
+def prepare(
+    real: Tensor | None,
+    global_mask: Tensor | None,
+    query_ids: Tensor | None,
+    key_ids: Tensor | None,
+    own: slice | Tensor,
+) -> Prepared:
+    """Take a checked key mask and the other masks. `own` is the queries' positions."""
+    arguments = {} if real is None else {"key_mask": real.contiguous()}
+    if query_ids is not None and key_ids is not None:
         key_ids = key_ids.long()
         if real is not None:  # Padding joins no document, and so widens no range.
-            key_ids = key_ids.masked_fill(~real, torch.iinfo(torch.int64).min)
-        return found | _segments(query_ids.long().contiguous(), key_ids.contiguous())
+            key_ids = key_ids.masked_fill(~real, NO_DOCUMENT)
+        arguments |= _segments(query_ids.long().contiguous(), key_ids.contiguous())
+    if global_mask is None:
+        return Prepared(arguments)
+    marked = seen = flags("global_mask", global_mask)
+    ordinary = ~marked
+    if real is not None:
+        seen, ordinary = marked & real, ordinary & real
+        marked = seen | (marked & ((marked ^ seen).cumsum(1) <= MOST_PADDED))
+    keys = Listed.of(seen)
+    alike = real is None and isinstance(own, slice) and own == slice(0, marked.shape[1])
+    queries = keys if alike else Listed.of(of_queries(marked, own, False))
+    return Prepared(arguments, (ordinary.contiguous(), keys, queries))
 
 
-def causal_segments(queries: Tensor, keys: Tensor) -> dict[str, Tensor]:
-    """Return the ranges in which no query sees a later key, given ascending positions."""
-    end, first = torch.searchsorted(keys, queries, right=True), torch.searchsorted(queries, keys)
-    zero, length = end.new_zeros(()), end.new_full((), queries.shape[1])
-    return _named((zero, zero, end), (zero, first, length))
-
-
-def blinded(arguments: dict[str, Tensor], wanted: Tensor, keys: int) -> dict[str, Tensor]:
-    """Return the ranges among some arguments, with none left for a query that is not `wanted`."""
-    if "query_segments" in arguments:
-        return {"query_segments": arguments["query_segments"] * wanted[..., None]}
-    zero, counts = wanted.new_zeros((), dtype=torch.int64), wanted.sum(1, keepdim=True)
-    return _named((zero, zero, wanted * keys), (zero, zero, counts.expand(-1, keys)))
+def of_queries(tokens: Tensor, own: slice | Tensor, outside: int) -> Tensor:
+    """Return the queries' entries of a (batch, keys) tensor, or `outside` where they are no key."""
+    if isinstance(own, slice):
+        return tokens[:, own]
+    edge = tokens.new_full((tokens.shape[0], 1), outside)
+    tokens = torch.cat([edge, tokens, edge], 1)
+    return tokens.gather(1, (own + 1).clamp(0, tokens.shape[1] - 1))
 
 
 def _segments(query_ids: Tensor, key_ids: Tensor) -> dict[str, Tensor]:
@@ -92,7 +112,8 @@ def _segments(query_ids: Tensor, key_ids: Tensor) -> dict[str, Tensor]:
     sorted_queries, sorted_keys = query_ids.sort(stable=True), key_ids.sort(stable=True)
     place, first, end = _find(query_ids, *sorted_keys)
     keys = torch.searchsorted(sorted_keys.values, key_ids), *_find(key_ids, *sorted_queries)[1:]
-    return _named((place.masked_fill(first >= end, -1), first, end), keys)
+    sides = {"query_segments": (place.masked_fill(first >= end, -1), first, end)}
+    return {name: torch.stack(x, -1).int() for name, x in (sides | {"key_segments": keys}).items()}
 
 
 def _find(ids: Tensor, others: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -101,8 +122,3 @@ def _find(ids: Tensor, others: Tensor, positions: Tensor) -> tuple[Tensor, Tenso
     first = positions.gather(1, low.clamp(max=others.shape[1] - 1))
     end = positions.gather(1, (high - 1).clamp(min=0)) + 1
     return low, first, end.masked_fill(low == high, 0)
-
-
-def _named(queries: tuple[Tensor, ...], keys: tuple[Tensor, ...]) -> dict[str, Tensor]:
-    sides = {"query_segments": queries, "key_segments": keys}
-    return {name: torch.stack(torch.broadcast_tensors(*x), -1).int() for name, x in sides.items()}

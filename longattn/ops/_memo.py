@@ -22,8 +22,8 @@ class _Entry(NamedTuple):
 _entries = WeakIdKeyDictionary()
 _passed = WeakIdKeyDictionary()
 #: A CUDA graph keeps only addresses, and torch does not say when one dies. So what a capture has
-#: used stays for good, even if its source is edited or freed. The key is `id(entry.values)`.
-_captured: dict[int, _Entry] = {}
+#: used stays for good, even if its source is edited or freed. An entry's key is `id(entry.values)`.
+_captured: dict[int, Any] = {}
 
 
 def derived(source: Tensor, derive: Callable[..., Result], *arguments: Hashable) -> Result:
@@ -44,6 +44,13 @@ def derived(source: Tensor, derive: Callable[..., Result], *arguments: Hashable)
         # The dictionary is replaced, never edited, because other threads may be reading it.
         _entries[storage] = {**_with_room(known), key: entry._replace(version=version(source))}
     return entry.result
+
+
+def kept_if_captured(tensors: Result) -> Result:
+    """Return what holds some tensors, which must outlive any graph that is being captured."""
+    if _is_capturing():
+        _captured[id(tensors)] = tensors
+    return tensors
 
 
 def _with_room(known: dict[Any, _Entry]) -> dict[Any, _Entry]:

@@ -16,6 +16,7 @@ from longattn.ops import _attention_rules as rules
 from longattn.ops._backends.interface import Adjacency, Inputs, Traversal, empty_output
 from longattn.ops._call import TENSORS, Call, Options, Results, sink_gradient
 from longattn.ops._dispatch import DIRECT, DISPATCHED, way_down
+from longattn.ops._masks import Prepared
 from longattn.ops._operator import Operator, recorder
 
 _INPUTS = "Tensor query, Tensor key, Tensor value"
@@ -25,9 +26,13 @@ _SETTINGS = (
     "Tensor? seed, float? scale, float softcap, float dropout_p, "
     "SymInt left, SymInt right, SymInt[] dilation, SymInt q_offset, SymInt block_size, "
     "Tensor? pointers, Tensor? indices, Tensor? transposed_pointers, Tensor? transposed_indices, "
-    "bool from_end=False, bool causal_globals=False"
+    "bool from_end=False, bool causal_globals=False, bool inference=False, "
+    "Tensor? bias=None, int bias_kind=0, SymInt origin=0, Tensor? offsets=None, "
+    "Tensor? table=None, Tensor? stops=None, SymInt key_block=0, int[] grid=[]"
 )
-_OPTIONS = Options._fields.index("from_end")  # So many come before the pattern's nine arguments.
+_NAMES = [word.split()[1].partition("=")[0] for word in _SETTINGS.split(", ")]
+_BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
+_DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 _NUMBERS = {int, float, type(None)}
 _MOST_PLANS = 256
 #: The last call of each kind, with the shapes of its keys and values and its `q_offset`.
@@ -47,7 +52,7 @@ def planned(
         return None, None
     if numbers[-1] or query is None or key is None or value is None:  # Dropout draws a seed.
         return None, None
-    kind = band, numbers, types, query.shape, query.dtype, key.dtype, value.dtype
+    kind = way, band, numbers, types, query.shape, query.dtype, key.dtype, value.dtype
     plan = (kind, query.device, key.device, value.device), (key.shape, value.shape, q_offset)
     sizes, call = _plans.get(plan[0], (None, None))
     if call is None or (sizes != plan[1] and q_offset is not None):
@@ -56,48 +61,63 @@ def planned(
         _, _, queries, keys = _checks.inputs(query, key, value)
         call = Call(inputs, call.traversal._replace(q_offset=keys - queries), call.options)
         _plans[plan[0]] = plan[1], call
-    return None, call.forward(inputs) if way == DIRECT else _record(*inputs, None, call, _run)
+    if way == DIRECT:
+        return None, call.forward(inputs)
+    return None, _record(*inputs, None, None, call, _run)
 
 
 def attention(
-    inputs: Inputs, traversal: Traversal, options: Options, plan: Any = None
+    inputs: Inputs,
+    traversal: Traversal,
+    options: Options,
+    plan: Any = None,
+    masks: Prepared | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the log-sum-exp of checked inputs."""
-    way = way_down(*inputs, *options.tensors())
+    way = way_down(*inputs, *options.tensors(), traversal.table, traversal.stops)
     if way == DISPATCHED:
         return _forward.dispatched(*inputs, *flatten(traversal, options))
-    call = Call(inputs, traversal, options)
+    call = Call(inputs, traversal, options, masks)
     if plan is not None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         _plans[plan[0]] = plan[1], call
-    return call.forward(inputs) if way == DIRECT else _record(*inputs, options.sinks, call, _run)
+    if way == DIRECT:
+        return call.forward(inputs)
+    return _record(*inputs, *options[:_DIFFERENTIABLE], call, _run)
 
 
 def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:
     """Return the operators' trailing arguments."""
-    left, right, dilation, q_offset, block_size, adjacency = traversal
-    pattern = left, right, list(dilation), q_offset, block_size, *(adjacency or (None,) * 4)
-    return (*options[:_OPTIONS], *pattern, *options[_OPTIONS:])
+    index = traversal.adjacency or (None,) * len(Adjacency._fields)
+    names = *Options._fields, *Traversal._fields, *Adjacency._fields
+    values = dict(zip(names, (*options, *traversal, *index), strict=True))
+    values |= {"dilation": list(traversal.dilation), "grid": list(traversal.grid)}
+    return tuple(values[name] for name in _NAMES)
 
 
 def _unflatten(settings: tuple[Any, ...]) -> tuple[Traversal, Options]:
-    left, right, dilation, q_offset, block_size, *tables = settings[_OPTIONS : _OPTIONS + 9]
-    adjacency = None if tables[0] is None else Adjacency(*tables)
-    traversal = Traversal(left, right, tuple(dilation), q_offset, block_size, adjacency)
-    return traversal, Options(*settings[:_OPTIONS], *settings[_OPTIONS + 9 :])
+    values = dict(zip(_NAMES, settings, strict=True))
+    index = [values[name] for name in Adjacency._fields]
+    values["adjacency"] = None if index[0] is None else Adjacency(*index)
+    values |= {name: tuple(values[name]) for name in ("dilation", "grid")}
+    traversal = Traversal(*(values[name] for name in Traversal._fields))
+    return traversal, Options(*(values[name] for name in Options._fields))
 
 
-def _run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, call: Call) -> Any:
-    return call.forward((query, key, value))
+def _run(*arguments: Any) -> Any:
+    return arguments[-1].forward(arguments[:3])
 
 
 def _save(
     ctx: Any, inputs: Any, results: Any, traversal: Traversal, options: Options, call: Call | None
 ) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs, *results, *options.tensors(), *traversal.adjacency or ())
-    ctx.numbers = traversal._replace(adjacency=None), options[TENSORS:], call
+    tables = traversal.table, traversal.stops, *(traversal.adjacency or ())
+    ctx.save_for_backward(*inputs, *results, *options.tensors(), *tables)
+    if call is None:
+        traversal = traversal._replace(adjacency=None, table=None, stops=None)
+    ctx.numbers = traversal, options[TENSORS:], call
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
@@ -105,18 +125,24 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     traversal, numbers, call = ctx.numbers
     grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
     inputs, results = (query, key, value), Results(out, lse, grad_out, grad_lse)
+    place = 4 if call else _BIAS
+    of_bias = tensors[1] is not None and ctx.needs_input_grad[place]
     direct = call is not None and way_down(*inputs, grad_out, grad_lse, *tensors) == DIRECT
     # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
-    if direct and all(map(operator.is_, tensors, call.options.tensors())):
-        grads = call.backward(inputs, results)
+    if direct and all(map(operator.is_, tensors, (*call.options.tensors(), *traversal[6:8]))):
+        grads = call.backward(inputs, results, of_bias)
     else:
-        adjacency = Adjacency(*tensors[TENSORS:]) if tensors[TENSORS:] else None
-        saved = traversal._replace(adjacency=adjacency), Options(*tensors[:TENSORS], *numbers)
+        table, stops, *index = tensors[TENSORS:]
+        adjacency = Adjacency(*index) if index else None
+        traversal = traversal._replace(adjacency=adjacency, table=table, stops=stops)
+        saved = traversal, Options(*tensors[:TENSORS], *numbers)
         if direct:
-            grads = Call(inputs, *saved).backward(inputs, results)
+            grads = Call(inputs, *saved).backward(inputs, results, of_bias)
         else:
-            grads = _backward.dispatched(*inputs, *results, *flatten(*saved))
-    return *grads, sink_gradient(tensors[0], results) if ctx.needs_input_grad[3] else None
+            backward = _backward_with_bias if of_bias else _backward
+            grads = backward.dispatched(*inputs, *results, *flatten(*saved))
+    grad_sinks = sink_gradient(tensors[0], results) if ctx.needs_input_grad[3] else None
+    return *grads[:3], grad_sinks, *((None,) * (place - 4) if of_bias else ()), *grads[3:]
 
 
 def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> Call:
@@ -124,7 +150,8 @@ def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> Call:
     traversal, options = _unflatten(settings)
     _, _, queries, keys = sizes = _checks.inputs(*inputs, converted=True)
     q_offset = traversal.q_offset + (keys - queries if options.from_end else 0)
-    _checks.companions(inputs[0], sizes, q_offset, *options.tensors()[:-1])
+    _checks.companions(inputs[0], sizes, q_offset, options)
+    _checks.tables(inputs[0], sizes, traversal)
     return Call(inputs, traversal, options)
 
 
@@ -150,7 +177,7 @@ def _flops(inputs: Any, settings: tuple[Any, ...], by_key: int, by_value: int) -
 # Eager autograd keeps the prepared call, the last argument, for the backward pass.
 _record = recorder(
     "attention",
-    lambda ctx, x, results: _save(ctx, x[:3], results, x[4].traversal, x[4].options, x[4]),
+    lambda ctx, x, results: _save(ctx, x[:3], results, x[5].traversal, x[5].options, x[5]),
     _differentiate,
 )
 # The fake results' layout follows the inputs', so compilers must keep the traced strides.
@@ -163,15 +190,26 @@ _forward = Operator(
     backward=_differentiate,
     cast=("query",),  # `Call` converts as much of the keys and values as it reads.
     flops=lambda *x: _flops(x[:3], x[3:], 1, 1),
-    splits=lambda *x: rules.splits(x[0], x[1], _unflatten(x[3:])[0], backward=False),
+    splits=lambda *x: rules.splits(x[0], x[1], *_unflatten(x[3:]), backward=False),
     tags=_TAGS,
 )
-_backward = Operator(
-    f"attention_backward({_INPUTS}, {_RESULTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
-    lambda *x: _checked_call(x[:3], x[7:]).backward(x[:3], Results(*x[3:7])),
-    lambda *x: tuple(empty_output(each, each.shape[3]) for each in x[:3]),
-    backward=_refuse_second_derivative,
-    flops=lambda *x: _flops(x[:3], x[7:], 3, 2),
-    splits=lambda *x: rules.splits(x[0], x[1], _unflatten(x[7:])[0], backward=True),
-    tags=_TAGS,
-)
+
+
+def _backward_operator(name: str, of_bias: bool) -> Operator:
+    def fake(*x: Any) -> tuple[Tensor, ...]:
+        grads, bias = [empty_output(each, each.shape[3]) for each in x[:3]], x[4 + _BIAS]
+        return (*grads, bias.new_empty(bias.shape)) if of_bias else tuple(grads)
+
+    return Operator(
+        f"{name}({_INPUTS}, {_RESULTS}, {_SETTINGS}) -> ({', '.join(['Tensor'] * (3 + of_bias))})",
+        lambda *x: _checked_call(x[:3], x[7:]).backward(x[:3], Results(*x[3:7]), of_bias),
+        fake,
+        backward=_refuse_second_derivative,
+        flops=lambda *x: _flops(x[:3], x[7:], 3, 2),
+        splits=lambda *x: rules.splits(x[0], x[1], *_unflatten(x[7:]), backward=True),
+        tags=_TAGS,
+    )
+
+
+_backward = _backward_operator("attention_backward", of_bias=False)
+_backward_with_bias = _backward_operator("attention_bias_backward", of_bias=True)

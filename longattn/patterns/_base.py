@@ -1,17 +1,19 @@
 """What every pattern offers."""
 
 from abc import ABC, abstractmethod
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from longattn.ops._backends.interface import Traversal
 
 _Pattern = TypeVar("_Pattern", bound="Pattern")
+#: The version of the pickled state.
+_FORMAT = 1
 
 
 class Pattern(ABC):
-    """Says which keys each query sees. Patterns are immutable and can be pickled."""
+    """Says which keys each query sees. Patterns have no setters, and can be pickled."""
 
     _causal_globals = False  # Whether `global_mask` shows no token a later one.
 
@@ -19,8 +21,8 @@ class Pattern(ABC):
     def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> torch.Tensor:
         """Return a bool mask in which True is visible.
 
-        Its shape is (queries, keys), or (heads, queries, keys) if heads differ. `q_offset` is
-        the key position of query 0, `keys - queries` by default.
+        Its shape is (queries, keys), after any heads, or batch and heads, that differ. `q_offset`
+        is the key position of query 0, `keys - queries` by default.
         """
 
     @abstractmethod
@@ -38,3 +40,21 @@ def storable(pattern: type[_Pattern]) -> type[_Pattern]:
     pattern.__module__ = "longattn"
     torch.serialization.add_safe_globals([pattern])
     return pattern
+
+
+def stored(**fields: Any) -> dict[str, Any]:
+    """Return a pattern's pickled state."""
+    return {"format": _FORMAT, **fields}
+
+
+def checked_state(pattern: Pattern, state: Any, *names: str) -> list[Any]:
+    """Return some fields of a state that `stored` made."""
+    kind, found = type(pattern).__name__, state.get("format") if isinstance(state, dict) else None
+    if found != _FORMAT:
+        raise ValueError(
+            f"This longattn reads a stored {kind} of format {_FORMAT}, got format {found!r}. "
+            "Upgrade longattn, or build the pattern again."
+        )
+    if missing := [name for name in names if name not in state]:
+        raise ValueError(f"The stored {kind} lacks {missing[0]!r}. Build the pattern again.")
+    return [state[name] for name in names]

@@ -10,10 +10,7 @@ from torch import Tensor
 
 from longattn.ops._backends.interface import Adjacency
 from longattn.patterns import _adjacency, _entries
-from longattn.patterns._base import Pattern
-
-#: The version of the pickled state.
-_FORMAT = 1
+from longattn.patterns._base import Pattern, checked_state, stored
 
 _Self = TypeVar("_Self", bound="IndexedPattern")
 
@@ -77,21 +74,12 @@ class IndexedPattern(Pattern):
         """Check a stored state as if a user had passed it, and initialise from it."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "format": _FORMAT,
-            "pointers": self._index.pointers.to("cpu", copy=True),
-            "indices": self._index.indices.to("cpu", copy=True),
-            **self._settings(),
-        }
+        pointers, indices = (part.to("cpu", copy=True) for part in self._index[:2])
+        return stored(pointers=pointers, indices=indices, **self._settings())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         name = type(self).__name__
-        found = state.get("format") if isinstance(state, dict) else None
-        if found != _FORMAT:
-            raise ValueError(
-                f"This longattn reads a stored {name} of format {_FORMAT}, got format {found!r}. "
-                "Upgrade longattn, or build the pattern again."
-            )
+        checked_state(self, state)
         try:
             self._restore(state)
         except KeyError as error:

@@ -11,10 +11,7 @@ from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._tracing import frozen
 from longattn.patterns import _indices
-from longattn.patterns._base import Pattern, storable
-
-#: The version of the pickled state.
-_FORMAT = 1
+from longattn.patterns._base import Pattern, checked_state, storable, stored
 
 
 @storable
@@ -83,16 +80,10 @@ class Window(Pattern):
         return hash((self._left, self._right, self._dilation))
 
     def __getstate__(self) -> dict[str, Any]:
-        left, right, dilation = self._left, self._right, self._dilation
-        return {"format": _FORMAT, "left": left, "right": right, "dilation": dilation}
+        return stored(left=self._left, right=self._right, dilation=self._dilation)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _FORMAT:
-            raise ValueError(
-                f"This longattn reads a stored Window of format {_FORMAT}, got format "
-                f"{state.get('format')!r}. Upgrade longattn, or build the pattern again."
-            )
-        Window.__init__(self, state["left"], state["right"], state["dilation"])
+        Window.__init__(self, *checked_state(self, state, "left", "right", "dilation"))
 
     def _traversal(
         self, heads: int, queries: int, keys: int, q_offset: int, device: torch.device

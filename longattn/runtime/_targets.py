@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._spec.targets import CPU_TARGETS, CpuTarget
+from .._spec.targets import CPU_TARGETS, EXTENSIONS, CpuTarget
 
 TARGET_VARIABLE = "LONGATTN_CPU_TARGET"
 
@@ -24,6 +24,7 @@ class Machine:
 class Choice:
     target: str | None  # None if nothing fits.
     rejected: Mapping[str, str]  # Why not, for every other target.
+    extension: str | None = None  # The chosen target's, if that is to be used.
 
 
 def this_machine(capability: str = "") -> Machine:
@@ -40,7 +41,7 @@ def this_machine(capability: str = "") -> Machine:
 def _cpu_flags() -> list[str]:
     try:
         with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
-            flags = next((line for line in lines if line.startswith("flags")), "")
+            flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
         return []
     return flags.partition(":")[2].split()
@@ -48,27 +49,27 @@ def _cpu_flags() -> list[str]:
 
 def choose(machine: Machine, built: Collection[str], requested: str | None = None) -> Choice:
     """Pick the best of the `built` targets that the machine runs, or else the `requested` one."""
-    chosen = None
-    rejected = {}
-    for target in CPU_TARGETS:
-        if reason := _obstacle(target, machine, built):
-            rejected[target.name] = reason
-        elif requested and requested != target.name:
-            rejected[target.name] = f"{TARGET_VARIABLE} asks for {requested!r}"
-        elif chosen:
-            rejected[target.name] = f"{chosen} is faster"
-        else:
-            chosen = target.name
-    return Choice(chosen, rejected)
+    chosen, library, rejected = None, None, {}
+    for base in CPU_TARGETS:
+        for target in filter(None, (EXTENSIONS.get(base.name), base)):
+            if reason := _obstacle(target, machine, base.name in built):
+                rejected[target.name] = reason
+            elif requested and requested != target.name:
+                rejected[target.name] = f"{TARGET_VARIABLE} asks for {requested!r}"
+            elif not chosen:
+                chosen, library = target.name, base.name
+            elif target.name != library:
+                rejected[target.name] = f"{chosen} is faster"
+    return Choice(library, rejected, None if chosen == library else chosen)
 
 
-def _obstacle(target: CpuTarget, machine: Machine, built: Collection[str]) -> str | None:
+def _obstacle(target: CpuTarget, machine: Machine, built: bool) -> str | None:
     if machine.system != "Linux":
         return f"needs Linux, and this is {machine.system}"
     if machine.processor != target.machine:
         return f"needs {target.machine}, and this processor is {machine.processor}"
     if missing := [feature for feature in target.features if feature not in machine.features]:
         return f"this processor lacks {', '.join(missing)}"
-    if target.name not in built:
+    if not built:
         return "not in this build"
     return None

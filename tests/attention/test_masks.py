@@ -1,5 +1,7 @@
 """What is accepted as a mask, and that the kernels are given no more work than is visible."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import oracle
@@ -8,10 +10,12 @@ from support.guard import intercepted
 import longattn
 from longattn import Window, runtime
 from longattn._spec.signatures import attention as signatures
+from longattn.ops import _masks
 
 SIGNATURES = {
     "tiled_forward": signatures.CPU_TILED_FORWARD,
     "decode": signatures.CPU_DECODE,
+    "decode_grouped": signatures.CPU_DECODE_GROUPED,
 }
 
 
@@ -67,7 +71,7 @@ def test_padding_that_shares_an_id_widens_no_range(marked):
     found = launches(lambda: longattn.attention(*inputs, Window(None, 0), **options))
     assert len(found) == 1 + marked
     assert torch.equal(keys_in_range(found[0]), 60 * real.int())
-    assert not any(keys_in_range(launch).any() for launch in found[1:])
+    assert all(keys_in_range(launch)[~real].eq(0).all() for launch in found[1:])
 
 
 @pytest.mark.emulated
@@ -85,8 +89,7 @@ def test_padding_that_is_marked_global_takes_linear_work(ids):
     inputs = oracle.inputs(300, batch=2)
     oracle.check(*inputs, Window(2, 2), **options)
     *_, last = launches(lambda: longattn.attention(*inputs, Window(2, 2), **options))
-    assert last["query"].shape[2] == 64
-    assert not keys_in_range(last)[0].any() and keys_in_range(last)[1].all()
+    assert last["lines"].diff().flatten().tolist() == [0, 64]
 
 
 @pytest.mark.parametrize("way", ["eager", "exported", "compiled"])
@@ -119,3 +122,34 @@ def test_gradients_reach_a_cache_that_the_operator_converted():
     with torch.autocast("cpu", torch.bfloat16):
         eager, exported = (torch.autograd.grad(step(*leaves).sum(), leaves) for step in steps)
     torch.testing.assert_close(exported, eager, rtol=2**-7, atol=2**-9)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("queries", [40, 3])
+def test_prepared_masks_are_a_copy_that_serves_any_call(queries, device):
+    steps = torch.arange(40, device=device).repeat(2, 1)
+    tensors = {
+        "key_mask": (steps % 7 > 0).long(),
+        "global_mask": steps == 38,
+        "segment_ids": steps // 25,
+    }
+    inputs = oracle.inputs(queries, 40, batch=2, device=device)
+    expected = longattn.attention(*inputs, Window(3, 0), **tensors)
+    fitting, other = (longattn.Masks(**tensors, queries=n) for n in (queries, 7))
+    for tensor in tensors.values():
+        tensor.zero_()
+    assert torch.equal(longattn.attention(*inputs, Window(3, 0), masks=other), expected)
+    with mock.patch.object(_masks, "prepare", side_effect=AssertionError):
+        assert torch.equal(longattn.attention(*inputs, Window(3, 0), masks=fitting), expected)
+
+
+def test_bad_prepared_masks():
+    inputs, real = oracle.inputs(9), torch.ones(1, 9)
+    with pytest.raises(ValueError, match="one of those too"):
+        longattn.attention(*inputs, Window(1, 1), masks=longattn.Masks(real), key_mask=real)
+    with pytest.raises(TypeError, match=r"must be a longattn\.Masks"):
+        longattn.attention(*inputs, Window(1, 1), masks=real)
+    with pytest.raises(ValueError, match="key_mask must have shape"):
+        longattn.attention(*inputs, Window(1, 1), masks=longattn.Masks(real[:, 1:]))
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        longattn.Masks(real * 2)

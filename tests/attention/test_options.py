@@ -142,7 +142,7 @@ def test_decoding_prepares_only_the_window_of_its_documents(device):
     inputs, ones = oracle.inputs(1, 5000, device=device), torch.ones(1, 5000, dtype=torch.long)
     with mock.patch.object(_masks, "_segments", wraps=_masks._segments) as segments:
         oracle.check(*inputs, Window(99, 0), key_mask=ones, segment_ids=ones)
-    assert [call.args[1].shape for call in segments.call_args_list] == [(1, 100)]
+    assert {call.args[1].shape for call in segments.call_args_list} == {(1, 100)}
 
 
 def test_every_token_global(device):

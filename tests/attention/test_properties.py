@@ -1,9 +1,10 @@
 """Seeded random combinations of patterns, shapes and options against the oracle."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import oracle
+from support import calls, oracle
 
 from longattn import BlockSparse, Graph, Window
 
@@ -40,17 +41,16 @@ def draw_options(draw, batch, heads, queries, keys, generator):
         "key_mask": tokens(keys) < draw(st.sampled_from([0.05, 0.8])),
         "segment_ids": (ids(queries), ids(keys)),
         "softcap": 3.0,
+        "dropout_p": 0.25,
         "sinks": torch.randn(heads, generator=generator),
     }
     if 0 <= q_offset <= keys - queries and draw(st.booleans()):
         available["global_mask"] = tokens(keys) < 0.03
-    else:
-        available["dropout_p"] = 0.25
     chosen = {name: value for name, value in available.items() if draw(st.booleans())}
     return {"q_offset": q_offset, **chosen}
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_random_calls_match_the_oracle(device, data):
     draw = data.draw
@@ -72,3 +72,22 @@ def test_random_calls_match_the_oracle(device, data):
     )
     pattern = draw_pattern(draw, heads, queries, keys, generator)
     oracle.check(*inputs, pattern, **draw_options(draw, batch, heads, queries, keys, generator))
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("kind", calls.PATTERNS)
+def test_every_pattern_takes_every_option(kind, seed, device):
+    draw = calls.Draw(f"{kind} {seed}", oracle.DTYPES[seed % 3])
+    key_heads, keys = draw.randint(1, 2), draw.size(300)
+    heads, queries = (
+        key_heads * draw.choice([1, 2, 3]),
+        draw.choice([keys, keys, 1, draw.size(150)]),
+    )
+    pattern, shape = calls.PATTERNS[kind](draw, (draw.randint(1, 2), heads, queries, keys))
+    sizes = {"batch": shape[0], "heads": heads, "key_heads": key_heads, "size": draw.size(40)}
+    inputs = oracle.inputs(*shape[2:], **sizes, dtype=draw.dtype, device=device, seed=seed)
+    inputs[2] *= sizes["size"] ** -0.5  # For the reason that `workloads` gives.
+    options = calls.options(draw, shape)
+    options |= {"bias": calls.bias(draw, shape)} if draw.chance(0.6) else {}
+    options |= {"sinks": draw.tensor(heads)} if draw.chance(0.2) else {}
+    oracle.check(*inputs, pattern, dropout_p=draw.choice([0, 0, 0.25]), **options)

@@ -15,24 +15,76 @@ def indexed_patterns():
     return [Graph(torch.arange(20).roll(3)[:, None]), BlockSparse(torch.eye(3).bool(), 8)]
 
 
-@pytest.mark.parametrize("kind", range(3))
+def changing_patterns(device):
+    steps = torch.arange(20, device=device)[:, None]
+    ranges = longattn.Ranges.first_and_window(2, 3, 20, 20, device=device)
+    return [ranges, longattn.Select(steps // 2, (1, 3), True), longattn.Neighborhood((4, 5), 3)]
+
+
+@pytest.mark.parametrize("kind", range(6))
 @pytest.mark.parametrize("everything", [False, True])
 def test_opcheck(kind, everything, device):
-    pattern = [Window(3, 1, [1, 2]), *indexed_patterns()][kind]
+    pattern = [Window(3, 1, [1, 2]), *indexed_patterns(), *changing_patterns(device)][kind]
     x, tokens = batch(20, device)
     inputs = [x.detach().transpose(1, 2).requires_grad_() for _ in range(3)]
-    options = operator.Options(None, None, None, None, None, None, None, 0.0, 0.0)
+    options = operator.Options(*[None] * 9, 0.0, 0.0)
     if everything:
         sinks, seed = torch.ones(2, device=device), torch.tensor([7], device=device)
+        bias = torch.rand([(20, 1), (2, 7), (2,)][kind % 3], device=device)
+        learned = sinks.requires_grad_(), bias.requires_grad_()
         masks = tokens != 0, tokens == 1, tokens % 2, tokens % 2
-        options = operator.Options(sinks.requires_grad_(), *masks, seed, 0.3, 2.0, 0.2)
+        offsets = tokens[:, 0] % 3 if kind % 2 else None
+        options = operator.Options(
+            *learned, *masks, offsets, seed, 0.3, 2.0, 0.2, bias_kind=kind % 3
+        )
     settings = operator.flatten(pattern._traversal(2, 20, 20, 0, x.device), options)
     torch.library.opcheck(torch.ops.longattn.attention.default, (*inputs, *settings))
 
     out, lse = torch.ops.longattn.attention(*inputs, *settings)
     arguments = (*inputs, out, lse, out.cos(), torch.ones_like(lse), *settings)
     arguments = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in arguments)
-    torch.library.opcheck(torch.ops.longattn.attention_backward.default, arguments)
+    name = "attention_bias_backward" if everything else "attention_backward"
+    torch.library.opcheck(getattr(torch.ops.longattn, name).default, arguments)
+
+
+class Changing(torch.nn.Module):
+    """Makes its pattern, its masks and its bias in every call."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.table = kind, torch.nn.Parameter(torch.rand(2, 9))
+
+    def forward(self, x, tokens):
+        x, length, offsets = x.transpose(1, 2), x.shape[1], tokens[:, 0] % 2
+        sizes, options = (length, length), {"bias": longattn.RelativeBias(self.table, 4)}
+        if self.kind == "first":
+            pattern = longattn.Ranges.first_and_window(2, 3, *sizes, device=x.device)
+            options["masks"] = longattn.Masks(tokens != 0, tokens == 1)
+        elif self.kind == "packed":
+            bounds = torch.stack([offsets[0] * 0, offsets[0] + 3, offsets[0] * 0 + length])
+            pattern = longattn.Ranges.packed(bounds, length, right=0)
+        elif self.kind == "select":
+            pattern = longattn.Select((x @ x.mT).topk(3).indices, causal=True)
+            options = {"bias": x[..., :1].mT, "q_offset": offsets}
+        elif self.kind == "grid":
+            pattern = longattn.Neighborhood((4, 5), (3, 2), causal=(True, False))
+        else:
+            pattern = Window(4, 0, 2)
+            options = {"bias": longattn.Alibi(self.table[:, 0]), "q_offset": offsets}
+        parts = [longattn.attention(x, y, y, pattern, return_lse=True, **options) for y in (x, -x)]
+        return longattn.merge(*zip(*parts, strict=True))[0] * self.table.sum()
+
+
+@pytest.mark.parametrize("kind", ["first", "packed", "select", "grid", "offsets"])
+def test_patterns_and_biases_can_be_made_inside_compiled_and_exported_code(kind, device):
+    torch.compiler.reset()
+    layer, lengths = Changing(kind).to(device), [20] if kind == "grid" else [20, 33]
+    shapes = None if kind == "grid" else [{1: torch.export.Dim("length", min=4, max=100_000)}] * 2
+    compiled = torch.compile(layer, fullgraph=True, dynamic=kind != "grid", backend="aot_eager")
+    exported = torch.export.export(layer, batch(20, device), dynamic_shapes=shapes, strict=True)
+    for length in lengths:
+        assert_same_training_step(compiled, layer, length, device)
+        assert_same_training_step(exported.module(), layer, length, device)
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.3])
@@ -110,4 +162,4 @@ def test_torch_defaults_do_not_leak_in():
             first = longattn.attention(*inputs, window)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert torch.equal(oracle.check(*inputs, window)[0], first)
+    assert torch.equal(oracle.check(*inputs, window, backward=False)[0], first)

@@ -104,7 +104,8 @@ def test_any_strides(batch, heads, queries, dtype, layout, device):
     )
     views = [LAYOUTS[layout](x) for x in inputs]
     out = oracle.check(*views, Window(7, 3))[0]
-    assert torch.equal(longattn.attention(*views, Window(7, 3)), out)
+    leaves = [x.detach().requires_grad_() for x in views]
+    assert torch.equal(longattn.attention(*leaves, Window(7, 3)), out)
 
 
 def test_the_output_keeps_the_order_of_the_query(device):

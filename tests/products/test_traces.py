@@ -161,15 +161,18 @@ def tokens(device, length, *global_tokens):
 
 @pytest.mark.parametrize("weights", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
-def test_longformer_follows_the_places_of_global_tokens_but_not_their_number(
+def test_longformer_follows_the_places_of_global_tokens_and_never_a_stale_number(
     device, causal, weights
 ):
     model = Longformer(causal, weights).to(device)
     traced = trace(model, *tokens(device, 12, [0, 1]))
     assert_follows(traced, model, *tokens(device, 12, [3], [2, 7], []))
-    assert_raises(traced, "global tokens", *tokens(device, 12, [0, 1, 5]))
     assert_raises(
         traced, "each token", random(2, 12, 16, device=device), tokens(device, 12, [0, 1])[1]
     )
     without = trace(model, *tokens(device, 12, []))
-    assert_raises(without, "global tokens", *tokens(device, 12, [4]))
+    for each, places in (traced, [0, 1, 5]), (without, [4]):
+        if weights or device == "cpu":
+            assert_raises(each, "global tokens", *tokens(device, 12, places))
+        else:  # Nothing counts them.
+            assert_follows(each, model, *tokens(device, 12, places))

@@ -12,28 +12,68 @@ DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 _WORD = 2**32 - 1
 
 
+def offsets_of(shape, q_offset):
+    """Return each query's offset, (batch, queries)."""
+    batch, _, queries, keys = shape
+    offsets = torch.as_tensor(keys - queries if q_offset is None else q_offset).long()
+    return (offsets[:, None] if offsets.dim() == 1 else offsets).expand(batch, queries)
+
+
 def visible(pattern, shape, key_mask=None, global_mask=None, segment_ids=None, q_offset=None):
     """Return the bool mask of shape (batch, heads, queries, keys) that the options describe."""
-    _, _, queries, keys = shape
-    q_offset = keys - queries if q_offset is None else q_offset
-    own = slice(q_offset, q_offset + queries)
-    mask = pattern.to_dense(queries, keys, q_offset=q_offset).expand(shape)
+    _, heads, queries, keys = shape
+    offsets, mask = offsets_of(shape, q_offset), torch.zeros(shape, dtype=torch.bool)
+    for offset in offsets.unique().tolist():
+        dense = pattern.to_dense(queries, keys, q_offset=offset)
+        dense = dense.repeat_interleave(heads // dense.shape[1], 1) if dense.dim() == 4 else dense
+        mask = torch.where((offsets == offset)[:, None, :, None], dense, mask)
+    own = offsets + torch.arange(queries)
+    is_key = (own >= 0) & (own < keys)
+
+    def of_queries(tokens):
+        return torch.cat([tokens, tokens.new_zeros(len(own), 1)], 1).gather(
+            1, own.where(is_key, keys)
+        )
+
     if global_mask is not None:
         marked = global_mask.bool()
         if key_mask is not None:  # Past the first 64, marked padding is ordinary padding.
             marked = marked & (key_mask.bool() | ((marked & ~key_mask.bool()).cumsum(1) <= 64))
-        mask = mask | marked[:, None, own, None] | marked[:, None, None]
-    if segment_ids is not None:
-        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids[:, own], segment_ids)
-        mask = mask & (pair[0][:, None, :, None] == pair[1][:, None, None])
+        mask = mask | of_queries(marked)[:, None, :, None] | marked[:, None, None]
+    if isinstance(segment_ids, tuple):
+        mask = mask & (segment_ids[0][:, None, :, None] == segment_ids[1][:, None, None])
+    elif segment_ids is not None:
+        ids = segment_ids.long()
+        mask = mask & ((of_queries(ids)[..., None] == ids[:, None]) & is_key[..., None])[:, None]
     if key_mask is not None:
         mask = mask & key_mask.bool()[:, None, None]
     return mask
 
 
+def dense_bias(bias, shape, q_offset):
+    if torch.is_tensor(bias):
+        return bias
+    distance = (
+        torch.arange(shape[3]) - (offsets_of(shape, q_offset) + torch.arange(shape[2]))[..., None]
+    )
+    if isinstance(bias, longattn.Alibi):
+        return -bias.slopes[..., None, None] * distance.abs()[:, None]
+    return bias.table[:, (bias.origin + distance).clamp(0, bias.table.shape[1] - 1)].transpose(0, 1)
+
+
+def bias_tensor(bias):
+    return bias if torch.is_tensor(bias) else next(iter(vars(bias).values()))
+
+
+def with_tensor(bias, tensor):
+    """Return a bias of the same kind."""
+    return tensor if torch.is_tensor(bias) else type(bias)(tensor, *[*vars(bias).values()][1:])
+
+
 def attention(
-    query, key, value, pattern, *, scale=None, softcap=None, sinks=None, dropout=None, **masks
-):
+    query, key, value, pattern, *, scale=None, softcap=None, sinks=None, bias=None, dropout=None,
+    **masks,
+):  # fmt: skip
     """Return the output and log-sum-exp in the inputs' dtype. `dropout` multiplies the weights."""
     mask = visible(pattern, (*query.shape[:3], key.shape[2]), **masks)
     if masks.get("key_mask") is not None:
@@ -44,6 +84,8 @@ def attention(
     scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = (scores + dense_bias(bias, mask.shape, masks.get("q_offset"))).to(scores.dtype)
     extra = scores.new_full((*scores.shape[:3], 1), -math.inf)
     if sinks is not None:
         extra = sinks.to(scores.dtype)[:, None, None].expand_as(extra)
@@ -116,46 +158,62 @@ def check(query, key, value, pattern, *, dropout=None, backward=True, **options)
     Tensors in `options` are moved to the inputs' device. With `dropout_p`, the call is made after
     `torch.manual_seed(0)`, and `dropout` gives the factors unless they follow from the hash.
     """
-    dtype, device, sinks = query.dtype, query.device, options.pop("sinks", None)
-    leaves = [query, key, value, *([] if sinks is None else [sinks.to(device)])]
+    dtype, device, bias = query.dtype, query.device, options.pop("bias", None)
+    more = {
+        "sinks": options.pop("sinks", None),
+        "bias": bias if bias is None else bias_tensor(bias),
+    }
+    more = {name: x.to(device) for name, x in more.items() if x is not None}
+    leaves = [query, key, value, *more.values()]
     generator = torch.Generator().manual_seed(1)
     grad_out = torch.randn(*query.shape[:3], value.shape[3], generator=generator).to(dtype)
     grad_lse = torch.randn(query.shape[:3], generator=generator)
 
-    def run(function, leaves, **options):
+    def run(function, leaves, backward=backward, **options):
         leaves = [x.detach().requires_grad_(backward) for x in leaves]
-        sinks = leaves[3] if len(leaves) == 4 else None
-        out, lse = function(*leaves[:3], pattern, sinks=sinks, **options)
+        options |= dict(zip(more, leaves[3:], strict=True))
+        options |= {} if bias is None else {"bias": with_tensor(bias, options["bias"])}
+        out, lse = function(*leaves[:3], moved(pattern, leaves[0].device), **options)
         if not backward:
             return [out, lse]
         grads = torch.autograd.grad([out, lse], leaves, [grad_out.to(out), grad_lse.to(lse)])
         return [out, lse, *grads]
 
-    torch.manual_seed(0)
-    with poisoned():
-        ours = run(longattn.attention, leaves, return_lse=True, **_moved(options, device))
-    assert [x.dtype for x in ours[:2]] == [dtype, torch.float32]
+    def run_ours(backward):
+        torch.manual_seed(0)
+        with poisoned():
+            return run(
+                longattn.attention, leaves, backward, return_lse=True, **moved(options, device)
+            )
 
-    options = _moved(options, "cpu")
+    ours = run_ours(backward)
+    assert [x.dtype for x in ours[:2]] == [dtype, torch.float32]
+    # Without gradients, other kernels may serve.
+    other = backward and (query.is_cpu or isinstance(pattern, longattn.Select))
+    inferred = run_ours(False) if other else []
+
+    options = moved(options, "cpu")
     if (p := options.pop("dropout_p", 0)) and dropout is None:
         torch.manual_seed(0)
         seed = torch.randint(2**63 - 1, (1,), device=device).item()
         dropout = dropout_factors(seed, (*query.shape[:3], key.shape[2]), p)
     exact = run(attention, [x.cpu().double() for x in leaves], dropout=dropout, **options)
     plain = run(attention, [x.cpu() for x in leaves], dropout=dropout, **options)
-    names = ["out", "lse", "grad_query", "grad_key", "grad_value", "grad_sinks"][: len(ours)]
-    for name, *results in zip(names, ours, exact, plain, strict=True):
-        assert_close(name, *results, dtype)
+    names = ["out", "lse", *(f"grad_{name}" for name in ("query", "key", "value", *more))]
+    for found in ours, inferred:
+        for name, *results in zip(names, found, exact, plain, strict=False):
+            assert_close(name, *results, dtype)
     return ours
 
 
-def _moved(options, device):
-    def move(value):
-        if isinstance(value, tuple):
-            return tuple(map(move, value))
-        return value.to(device) if isinstance(value, torch.Tensor) else value
-
-    return {name: move(value) for name, value in options.items()}
+def moved(value, device):
+    """Return tensors, and the options and patterns that hold them, on a device."""
+    if isinstance(value, dict):
+        return {name: moved(each, device) for name, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(moved(each, device) for each in value)
+    movable = isinstance(value, torch.Tensor | longattn.Ranges | longattn.Select)
+    return value.to(device) if movable else value
 
 
 def assert_repeatable(run):

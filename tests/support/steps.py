@@ -57,6 +57,40 @@ def _graph(length, dtype, device):
     return _attention(Graph(torch.randint(length, (length, 8))), length)
 
 
+def _global_tokens(length, dtype, device):
+    positions = torch.arange(length, device=device)[None]
+    options = {"key_mask": positions % 7 != 3, "global_mask": positions % 60 == 0}
+    return _attention(Window(5, 5), length, segment_ids=positions // 100, **options)
+
+
+def _ranges(length, dtype, device):
+    offsets = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def attend(query, key, value, slopes):
+        pattern = longattn.Ranges.first_and_window(3, 20, length, length, q_offset=offsets)
+        bias = longattn.Alibi(slopes / 16)
+        return longattn.attention(query, key, value, pattern, bias=bias, q_offset=offsets)
+
+    return attend, [*_attention(None, length)[1], (4,)]
+
+
+def _select(block):
+    def build(length, dtype, device):
+        def attend(query, key, value, table):
+            scores = query[:, ::2, :: block[0]] @ key[:, :, :: block[1]].mT
+            pattern = longattn.Select(scores.topk(3).indices, block, causal=True)
+            bias = longattn.RelativeBias(table, 20)
+            return longattn.attention(query, key, value, pattern, bias=bias)
+
+        return attend, [*_attention(None, length)[1], (4, 25)]
+
+    return build
+
+
+def _neighborhood(length, dtype, device):
+    return _attention(longattn.Neighborhood((length // 10, 10), (3, 5)), length)
+
+
 def _diagonals(length, dtype, device):
     def attend(query, key, value):
         scores = longformer.diagonaled_mm(query, key, 8, 2, False, 0, False)
@@ -82,6 +116,11 @@ BUILDERS = {
     "dropout": _dropout,
     "blocks": _blocks,
     "graph": _graph,
+    "global tokens": _global_tokens,
+    "ranges": _ranges,
+    "selected keys": _select((1, 1)),
+    "selected blocks": _select((16, 16)),
+    "neighborhood": _neighborhood,
     "diagonaled_mm": _diagonals,
     "graph_mm": _graph_products,
     "linear": _linear,

@@ -2,10 +2,12 @@
 
 import torch
 
-from longattn._spec.targets import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS, EXTENSIONS
 from longattn.runtime import _targets
 
 
 def runnable_targets():
     machine = _targets.this_machine(torch.backends.cpu.get_cpu_capability())
-    return [target.name for target in CPU_TARGETS if _targets.choose(machine, [target.name]).target]
+    built = [target.name for target in CPU_TARGETS]
+    names = [*(target.name for target in EXTENSIONS.values()), *built]
+    return [name for name in names if _targets.choose(machine, built, name).target]

@@ -1,58 +1,17 @@
 """Seeded random calls of every CPU kernel family, each with its own dense reference."""
 
 import functools
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from support import oracle, products
+from support import calls, oracle, products
 
 import longattn
 from longattn._spec.signatures.attention import DECODE_SPLIT
 from longattn.compat.longformer import diagonaled_mm
 from longattn.compat.pyraformer import graph_mm
-
-#: Sizes on either side of vector widths and tile edges.
-_EDGES = [n + step for n in (4, 8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)]
-
-
-class Draw(random.Random):
-    """Its own random state, so that threads and torch's seed do not disturb it."""
-
-    def __init__(self, seed, dtype):
-        super().__init__(seed)
-        self.dtype = dtype
-        self.generator = torch.Generator().manual_seed(self.getrandbits(32))
-
-    def chance(self, p):
-        return self.random() < p
-
-    def size(self, most):
-        edges = [n for n in _EDGES if n <= most]
-        return self.choice(edges) if edges and self.chance(0.5) else self.randint(1, most)
-
-    def integers(self, low, high, *shape):
-        return torch.randint(low, high, shape, generator=self.generator)
-
-    def mask(self, share, *shape):
-        return torch.rand(shape, generator=self.generator) < share
-
-    def tensor(self, *shape, dtype=None, std=1.0):
-        """Dense, or with permuted axes, gaps, an odd start or a repeated axis."""
-        order, steps, start = list(range(len(shape))), [1] * len(shape), 0
-        if self.chance(0.7):
-            moved = len(shape) - self.chance(0.7)  # The last axis mostly stays dense.
-            order[:moved] = self.sample(order[:moved], moved)
-            steps[self.randrange(len(shape))] = self.choice([0, 1, 1, 2])
-            start = self.randrange(4)
-        strides, extent = [0] * len(shape), 1
-        for axis in reversed(order):
-            strides[axis] = extent * steps[axis]
-            extent = max(extent, strides[axis] * shape[axis]) + (start == 3)
-        storage = std * torch.randn(start + extent, generator=self.generator)
-        return storage.to(dtype or self.dtype).as_strided(shape, strides, start)
 
 
 @dataclass
@@ -62,7 +21,7 @@ class Workload:
     function: Callable
     reference: Callable
     inputs: list
-    seeds: list  # The gradients of the results.
+    seeds: list  # The gradients of the results. With none, there is no backward pass.
 
     def run(self):
         """Return the results and the inputs' gradients."""
@@ -80,89 +39,65 @@ class Workload:
                 oracle.assert_close(f"result {index}", *results, dtype)
 
     def _differentiate(self, function, inputs):
-        leaves = [x.detach().requires_grad_() for x in inputs]
+        leaves = [x.detach().requires_grad_(bool(self.seeds)) for x in inputs]
         results = function(*leaves)
         results = results if isinstance(results, tuple) else (results,)
+        if not self.seeds:
+            return list(results)
         seeds = [seed.to(result.dtype) for seed, result in zip(self.seeds, results, strict=True)]
         return [*(x.detach() for x in results), *torch.autograd.grad(results, leaves, seeds)]
-
-
-def _window(draw, heads, queries, keys):
-    left, right = (draw.choice([0, 1, draw.size(40), draw.size(300), None]) for _ in range(2))
-    dilation = draw.choice([1, 1, draw.size(9), 400, [draw.size(5) for _ in range(heads)]])
-    return longattn.Window(left, right, dilation)
-
-
-def _blocks(draw, heads, queries, keys):
-    size = draw.size(70)
-    shape = *draw.choice([(), (heads,)]), -(-queries // size), -(-keys // size)
-    return longattn.BlockSparse(draw.mask(draw.random(), *shape), size, causal=draw.chance(0.3))
-
-
-def _graph(draw, heads, queries, keys):
-    index = draw.integers(-1 - keys // 4, keys, queries, draw.size(draw.choice([9, 150])))
-    index[-1, -1] = keys - 1
-    return longattn.Graph(index, keys=keys)
-
-
-def _attention_options(draw, shape):
-    batch, _, queries, keys = shape
-    options = {}
-    if draw.chance(0.3):
-        options["key_mask"] = draw.mask(draw.random(), batch, keys)
-    if draw.chance(0.3):
-        ids = [draw.integers(0, 3, batch, length) for length in (queries, keys)]
-        options["segment_ids"] = tuple(x.sort().values if draw.chance(0.7) else x for x in ids)
-    if draw.chance(0.3):
-        options["softcap"] = draw.uniform(0.5, 5)
-    if queries <= keys and draw.chance(0.3):
-        options["global_mask"] = draw.mask(0.05, batch, keys)
-    elif draw.chance(0.2):
-        options["q_offset"] = draw.randint(-queries - 3, keys + 3)
-    return options
 
 
 def _attention(make_pattern, draw, longest, dropout, decoding=False):
     batch, key_heads, group = draw.randint(1, 2), draw.randint(1, 2), draw.choice([1, 1, 2, 3])
     keys, heads = draw.size(longest), key_heads * group
     queries = draw.choice([keys, keys, keys, 1, draw.size(longest)])
-    size = draw.size(draw.choice([20, 70, 256]))
-    value_size = draw.choice([size, draw.size(256)])
+    size = draw.size(draw.choice([20, 70, 256, 576]))
+    value_size = draw.choice([size, draw.size(draw.choice([256, 576]))])
     if decoding:  # One row to a key head or several, and at times enough keys to be split.
         batch, keys = 1, keys + draw.choice([0, 0, DECODE_SPLIT])
         queries, heads = (1, key_heads) if draw.chance(0.5) else (draw.size(16), heads)
-    shape = batch, heads, queries, keys
-    pattern, options = make_pattern(draw, *shape[1:]), _attention_options(draw, shape)
+    pattern, shape = make_pattern(draw, (batch, heads, queries, keys))
+    (_, _, queries, keys), options = shape, calls.options(draw, shape)
     # Fused attention subtracts grad_out . out from grad_out . value. Where a query has one key
     # they cancel, and leave a rounding error of their own size. This keeps that size near 1.
     std = value_size**-0.25
+    bias = calls.bias(draw, shape) if draw.chance(0.3) else None
+    more = {} if bias is None else {"bias": oracle.bias_tensor(bias)}
+    more |= {"sinks": draw.tensor(heads)} if draw.chance(0.2) else {}
     inputs = [
         draw.tensor(batch, heads, queries, size),
         draw.tensor(batch, key_heads, keys, size),
         draw.tensor(batch, key_heads, keys, value_size, std=std),
-        *([draw.tensor(heads)] if draw.chance(0.2) else []),
+        *more.values(),
     ]
     if decoding:
         inputs[1:3] = (x if x.stride(3) == 1 else x.contiguous() for x in inputs[1:3])
-    p = 0.25 if dropout and "global_mask" not in options and draw.chance(0.3) else 0.0
+    p = 0.25 if dropout and draw.chance(0.3) else 0.0
 
-    def function(query, key, value, sinks=None):
-        if p:
-            torch.manual_seed(0)
-        return longattn.attention(
-            query, key, value, pattern, sinks=sinks, dropout_p=p, return_lse=True, **options
+    def keywords(tensors):
+        found = dict(zip(more, tensors, strict=True))
+        return (
+            options
+            | found
+            | ({} if bias is None else {"bias": oracle.with_tensor(bias, found["bias"])})
         )
 
-    def reference(query, key, value, sinks=None):
+    def function(*x):
+        if p:
+            torch.manual_seed(0)
+        return longattn.attention(*x[:3], pattern, dropout_p=p, return_lse=True, **keywords(x[3:]))
+
+    def reference(*x):
         seed = torch.randint(2**63 - 1, (1,), generator=torch.Generator().manual_seed(0)).item()
         factors = oracle.dropout_factors(seed, shape, p) if p else None
-        return oracle.attention(query, key, value, pattern, sinks=sinks, dropout=factors, **options)
+        return oracle.attention(*x[:3], pattern, dropout=factors, **keywords(x[3:]))
 
     seeds = [
         draw.tensor(*shape[:3], value_size, std=std),
         draw.tensor(*shape[:3], dtype=torch.float32),
     ]
-    return Workload(function, reference, inputs, seeds)
+    return Workload(function, reference, inputs, [] if decoding else seeds)
 
 
 def _slot_product(draw, product, table):
@@ -221,10 +156,11 @@ def _linear(draw, longest, dropout):
 _PRODUCT_DTYPES = [*oracle.DTYPES, torch.float64]
 #: Each family's maker and dtypes.
 FAMILIES = {
-    "window": (functools.partial(_attention, _window), oracle.DTYPES),
-    "decode": (functools.partial(_attention, _window, decoding=True), oracle.DTYPES),
-    "blocks": (functools.partial(_attention, _blocks), oracle.DTYPES),
-    "graph": (functools.partial(_attention, _graph), oracle.DTYPES),
+    **{
+        name: (functools.partial(_attention, make), oracle.DTYPES)
+        for name, make in calls.PATTERNS.items()
+    },
+    "decode": (functools.partial(_attention, calls.banded, decoding=True), oracle.DTYPES),
     "band": (_band, _PRODUCT_DTYPES),
     "table": (_table, _PRODUCT_DTYPES),
     "linear": (_linear, _PRODUCT_DTYPES),
@@ -234,7 +170,7 @@ FAMILIES = {
 def make(family, seed, *, longest=300, dropout=True):
     """Consecutive seeds go round the family's dtypes. Dropout uses torch's global seed."""
     maker, dtypes = FAMILIES[family]
-    return maker(Draw(f"{family} {seed}", dtypes[seed % len(dtypes)]), longest, dropout)
+    return maker(calls.Draw(f"{family} {seed}", dtypes[seed % len(dtypes)]), longest, dropout)
 
 
 def run_case(case):

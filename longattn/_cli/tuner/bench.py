@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -71,9 +72,9 @@ class Bench:
         answer.unlink(missing_ok=True)
         folders = str(build), str(self.folder / "default")
         order = Order(str(cases), *folders, self.device, self.threads, seconds, limit, str(answer))
-        variables = _KEEP_FREED_PAGES | (
-            {} if self.target == CUDA else {TARGET_VARIABLE: self.target}
-        )
+        # The builds hold one target. Its extension is used too, unless the user has ruled that out.
+        kept = self.target == CUDA or os.environ.get(TARGET_VARIABLE) == self.target
+        variables = _KEEP_FREED_PAGES | ({} if kept else {TARGET_VARIABLE: ""})
         with started(
             ["-m", "longattn._cli.tuner", json.dumps(asdict(order))], limit, variables
         ) as wait:

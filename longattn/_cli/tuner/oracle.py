@@ -22,8 +22,9 @@ def attention(
     for start in range(0, queries, _QUERIES_AT_ONCE):
         part = range(start, min(start + _QUERIES_AT_ONCE, queries))
         for head in range(heads):
-            if head < distinct:
-                rows, columns, mask = _compact(runs(traversal, head, part, queries, key.shape[2]))
+            group, member = divmod(head, heads // distinct)
+            if not member:
+                rows, columns, mask = _compact(runs(traversal, group, part, queries, key.shape[2]))
             shared = head * key.shape[1] // heads
             places = [(slice(None), head, rows), *[(slice(None), shared, columns)] * 2]
             parts = [t[at].double().requires_grad_() for t, at in zip(inputs, places, strict=True)]

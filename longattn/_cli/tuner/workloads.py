@@ -14,12 +14,12 @@ from longattn._cli.readers.names import named_pattern
 from longattn._cli.tuner import oracle
 from longattn._cli.workload import Call, Workload
 from longattn.functional import attention
-from longattn.patterns import BlockSparse, Graph
+from longattn.patterns import BlockSparse, Graph, Neighborhood, Ranges, Select
 from longattn.patterns._indices import whole
 
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
-_AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256))
+_AWKWARD_SIZES = ((9, 1), (203, 7), (70, 576))
 
 
 @dataclass
@@ -32,10 +32,12 @@ class Attention(Workload):
 
     def prepare(self, device: torch.device) -> Call:
         query, key, value, grad = (tensor.detach().to(device) for tensor in self.tensors)
+        pattern = self.sized.pattern
+        pattern = pattern.to(device) if isinstance(pattern, Ranges | Select) else pattern
         if not self.backward:
-            return lambda: attention(query, key, value, self.sized.pattern, return_lse=True)
+            return lambda: attention(query, key, value, pattern, return_lse=True)
         inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
-        out = attention(query, key, value, self.sized.pattern)
+        out = attention(query, key, value, pattern)
         return lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)
 
     def expected(self) -> list[Tensor]:
@@ -45,8 +47,9 @@ class Attention(Workload):
         return [result.float() for result in (results[2:] if self.backward else results)]
 
     def data(self) -> list[object]:
-        *band, index = self.sized.traversal()
-        return [self.label, *band, *(index or ()), *(t.stride() for t in self.tensors)]
+        *band, index, table, stops, key_block, grid = self.sized.traversal()
+        own = (*(index or ()), *(x for x in (table, stops) if x is not None), *grid)
+        return [self.label, *band, *own, key_block, *(t.stride() for t in self.tensors)]
 
 
 def for_patterns(options: argparse.Namespace) -> Iterator[Workload]:
@@ -65,7 +68,10 @@ def for_patterns(options: argparse.Namespace) -> Iterator[Workload]:
         )
         yield from _calls(sized, shape, options, passes, timed=True)
         kinds = {Graph: "random:19", BlockSparse: "bigbird:24,causal=true"}
+        kinds |= {Ranges: "first:5,50", Neighborhood: "neighborhood:3", Select: "select:19"}
         names[kinds.get(type(sized.pattern), "window:50,9,dilation=1/2")] = None
+        if isinstance(sized.pattern, Select):  # Small blocks are gathered, and others tiled.
+            names["select:3,block=24/9"] = None
     for name in names:
         for length, size in _AWKWARD_SIZES:
             sized = named_pattern(name, length, None)

@@ -3,10 +3,16 @@
 from longattn._spec.signatures import ELEMENT, Argument, Signature, tensor
 
 LABEL, FIRST, END = range(3)  # The fields of a segment.
+LOW, HIGH, CELL_LOW, CELL_HIGH = range(4)  # The fields of a box.
 TOP, TOTAL = range(2)  # The fields of a carried softmax.
-#: The tiled CUDA kernels pad a head to the next of these sizes.
+BY_KEY, BY_DISTANCE, SLOPE = range(3)  # The kinds of bias.
+#: Unless a bias is `BY_KEY`, either end of its table holds so many equal entries.
+BIAS_MARGIN = 16
+#: The tiled CUDA kernels pad a head to the next of these sizes. Past them, the wide ones serve.
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
-#: Decoding shares the keys among tasks in splits of this many.
+#: On CUDA, so many of a line's rows count as one block's when its columns are split.
+CUDA_SPLIT_ROWS = 128
+#: On the CPU, a split has this many keys.
 DECODE_SPLIT = 1024
 
 _QUERIES, _KEYS = "batch heads queries", "batch key_heads keys"
@@ -20,6 +26,16 @@ def _table(name: str, shape: str, dtype: str = "int32", optional: bool = True) -
     return tensor(name, shape, dtype, "contiguous", optional)
 
 
+def _shared(name: str, shape: str, dtype: str = "int32") -> Argument:
+    """An optional table that may repeat along its leading axes."""
+    return tensor(name, shape, dtype, "rows", optional=True)
+
+
+def _lists(prefix: str = "") -> tuple[Argument, ...]:
+    lists = _shared(f"{prefix}lists", f"batch {prefix}list_heads {prefix}list_rows 2")
+    return lists, _table(f"{prefix}indices", f"{prefix}entries")
+
+
 _COMMON = (
     _rows("query", f"{_QUERIES} size"),
     _rows("key", f"{_KEYS} size"),
@@ -27,16 +43,20 @@ _COMMON = (
     _table("key_mask", "batch keys", "bool"),
     _table("query_segments", "batch queries 3"),
     _table("key_segments", "batch keys 3"),
+    _shared("boxes", "batch box_heads queries laps 4"),
+    tensor("positions", "batch queries", "int32", optional=True),
+    tensor("bias", f"{_QUERIES} bias_size", "float32", optional=True),
     _table("seed", "seeds", "int64"),
     Argument("threshold", "int64"),
     *(Argument(name, "float32") for name in ("boost", "scale", "softcap")),
+    *map(Argument, ("left", "right", "q_offset", "bias_kind", "origin")),
 )
-_BAND = Argument("left"), Argument("right"), Argument("q_offset")
-_LISTS = _table("pointers", "bounds"), _table("indices", "entries")
-_TRANSPOSED_LISTS = (
-    _table("transposed_pointers", "transposed_bounds"),
-    _table("transposed_indices", "transposed_entries"),
-)
+_BLOCKS = Argument("block_size"), Argument("listed_size")
+_LISTS = *_lists(), *_BLOCKS
+_LINES = _shared("lines", "batch line_count 2"), _table("order", "ordered"), Argument("longest")
+_CELLS = _table("cells", "cell_heads keys"), Argument("guards")
+_FOLD = Argument("fold")  # So many heads, which see the same keys of one key head, share a tile.
+_GRAD_BIAS = _table("grad_bias", "batch heads bias_rows grad_bias_size", "float32")
 _OUT, _LSE = _rows("out", f"{_QUERIES} value_size"), _table("lse", _QUERIES, "float32", False)
 _FORWARD = (
     _OUT,
@@ -59,66 +79,105 @@ def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
     )
 
 
-_CPU_BAND = *_COMMON, *_BAND, _table("dilations", "steps", optional=False)
-_BLOCK_SIZE = Argument("block_size")
-_CPU_TILED = *_CPU_BAND, *_LISTS, _BLOCK_SIZE
-#: `share` is the most queries that the caller wants in one task.
-CPU_TILED_FORWARD = Signature("tiled_forward", *_CPU_TILED, *_FORWARD, Argument("share"))
+_CPU_LINES = *_COMMON, *_LINES, _table("dilations", "steps", optional=False)
+_CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS
+#: `share` is the most rows that the caller wants in one task.
+CPU_TILED_FORWARD = Signature("tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, Argument("share"))
 #: `ops._backends.cpu.schedule.Portion` describes a row of `portions`.
 CPU_TILED_BACKWARD = Signature(
     "tiled_backward",
     *_CPU_TILED,
     *_RESULTS,
     *_grads("float32"),
+    _GRAD_BIAS,
+    _FOLD,
     _table("portions", "count 7", "int64", False),
 )
-#: `fold` heads of one group, with one dilation, share a task. With one split, it needs no tables.
+#: With one split, this needs neither table of them.
 CPU_DECODE = Signature(
     "decode",
-    *_CPU_BAND,
+    *_CPU_LINES,
     *_FORWARD,
-    Argument("fold"),
-    _table("split_sums", f"{_QUERIES} splits value_size", "float32"),
-    _table("split_softmax", f"{_QUERIES} splits 2", "float32"),
+    _FOLD,
+    _table("split_sums", "batch heads places splits value_size", "float32"),
+    _table("split_softmax", "batch heads places splits 2", "float32"),
 )
 CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
-GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD)
+GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD, _FOLD)
 CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *GATHER_FORWARD.arguments)
 CPU_GATHER_BACKWARD = Signature(
     "gather_backward",
     *_COMMON,
     *_LISTS,
-    *_TRANSPOSED_LISTS,
+    *_lists("transposed_"),
     *_RESULTS,
     *_grads("float32"),
+    _GRAD_BIAS,
     _DELTA,
     Argument("one_pass"),
 )
-
-# One launch serves `head_count` result heads from `first_head`, which have the same dilation.
-_CUDA_TILED = (
-    *_COMMON,
-    *_BAND,
-    _BLOCK_SIZE,
-    *map(Argument, ("dilation", "first_head", "head_count")),
+#: Each task has a row of `marks`, which are zero before and after.
+CPU_TIDY = Signature(
+    "tidy",
+    tensor("table", "batch heads rows slots"),
+    _table("indices", "batch heads rows slots", optional=False),
+    _table("lists", "batch heads rows 2", optional=False),
+    _table("marks", "tasks words", "int64", False),
+    Argument("limit"),
 )
+
+# One launch serves `unit_count` units of `fold` result heads, from `first_head` on, which have the
+# same dilation. It spreads each line over about `spread` blocks.
+_CUDA_LINES = (
+    *_LINES,
+    _FOLD,
+    *map(Argument, ("dilation", "first_head", "unit_count", "spread", "adding")),
+)
+_CUDA_TILED = *_COMMON, *_LISTS, *_CELLS, *_CUDA_LINES
+_SPLIT_SUMS = _table("split_sums", "slots split_size", "float32")
+_SPLIT_SOFTMAX = _table("split_softmax", "softmax_slots 2", "float32")
 _STATISTICS = _table("statistics", f"{_QUERIES} 2", "float32", False)
 _CUDA_TILED_BACKWARD = *_CUDA_TILED, _GRAD_OUT, _STATISTICS
 _GRAD_QUERY, *_GRADS_BY_KEY = _grads(ELEMENT)
-CUDA_TILED_FORWARD = Signature("tiled_forward", *_CUDA_TILED, *_LISTS, *_FORWARD)
+#: `grad_bias` has a row for each query from `first_query` on, as far as it goes.
+_WAVE = _GRAD_BIAS, Argument("first_query")
+CUDA_TILED_FORWARD = Signature(
+    "tiled_forward", *_CUDA_TILED, *_FORWARD, _SPLIT_SUMS, _SPLIT_SOFTMAX
+)
 CUDA_TILED_STATISTICS = Signature("tiled_statistics", *_RESULTS, _STATISTICS)
 CUDA_TILED_BACKWARD_QUERY = Signature(
-    "tiled_backward_query", *_CUDA_TILED_BACKWARD, *_LISTS, _GRAD_QUERY
+    "tiled_backward_query", *_CUDA_TILED_BACKWARD, _GRAD_QUERY, _SPLIT_SUMS
 )
+#: Here lines and lists are the keys'. `hulls` hold all queries whose box of that lap has the key.
 CUDA_TILED_BACKWARD_KEY = Signature(
     "tiled_backward_key",
     *_CUDA_TILED_BACKWARD,
-    *_TRANSPOSED_LISTS,
+    _shared("hulls", "batch hull_heads keys hull_laps 2"),
     *_grads(ELEMENT, "batch result_heads keys")[1:],
+    _SPLIT_SUMS,
+    _table("split_value_sums", "slots split_value_size", "float32"),
+)
+CUDA_TILED_BACKWARD_BIAS = Signature("tiled_backward_bias", *_CUDA_TILED_BACKWARD, *_WAVE)
+CUDA_TILED_MERGE = Signature(
+    "tiled_merge",
+    *_CUDA_LINES,
+    _BLOCKS[0],
+    Argument("boost", "float32"),
+    _rows("result", "batch heads length size"),
+    _table("lse", "batch heads length", "float32"),
+    _SPLIT_SUMS,
+    _SPLIT_SOFTMAX,
 )
 CUDA_GATHER_BACKWARD_QUERIES = Signature(
-    "gather_backward_queries", *_COMMON, *_LISTS, *_RESULTS, _DELTA, _GRAD_QUERY
+    "gather_backward_queries", *_COMMON, *_LISTS, *_RESULTS, _DELTA, _GRAD_QUERY, *_WAVE
 )
 CUDA_GATHER_BACKWARD_KEYS = Signature(
-    "gather_backward_keys", *_COMMON, *_TRANSPOSED_LISTS, _LSE, _GRAD_OUT, _DELTA, *_GRADS_BY_KEY
+    "gather_backward_keys",
+    *_COMMON,
+    *_lists("transposed_"),
+    *_BLOCKS,
+    _LSE,
+    _GRAD_OUT,
+    _DELTA,
+    *_GRADS_BY_KEY,
 )

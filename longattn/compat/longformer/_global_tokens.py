@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from longattn.ops._masks import pack
+from longattn.ops._masks import marked_first
+from longattn.ops._tracing import frozen
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,10 @@ class GlobalTokens:
 
     @staticmethod
     def find(mask: torch.Tensor) -> "GlobalTokens | None":
-        """Return the tokens at which `mask` is true, or None if there are none."""
-        positions, used = pack(mask)
+        """Return the tokens at which `mask` is true, or None. This waits for a GPU."""
+        most = mask.sum(1).max() if mask.numel() else 0
+        positions = marked_first(mask)[:, : frozen(most, "the most global tokens in a sample")]
+        used = mask.gather(1, positions)
         return GlobalTokens(mask, positions, used) if int(positions.shape[1]) else None
 
     def take(self, states: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ projections. A global token attends to every token, with the `*_global` projecti
 Tensors here are (batch, length, heads, dim).
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,21 +44,26 @@ def attend(
     causal: bool = False,
     dropout_p: float,
     return_weights: bool,
+    masks: longattn.Masks | None = None,
+    any_global: bool = True,
 ) -> tuple[Tensor, ...]:
     """Return the output, then on request the local weights and any global ones.
 
     `projections` holds the six linear layers. `signs` is (batch, length): negative is padding,
-    zero is local and positive is global.
+    zero is local and positive is global. `masks`, if any, is `masks_of(signs)`. A caller who
+    knows that no token is global can say so.
     """
     _check_inputs(hidden, signs)
-    if signs is None:
-        signs, tokens = hidden.new_zeros(hidden.shape[:2]), None
-    else:
-        tokens = GlobalTokens.find(signs > 0)
-    call = _Call(reach, dilation, causal, dropout_p, signs >= 0, signs == 0, tokens)
 
     def project(name: str, states: Tensor) -> Tensor:
         return getattr(projections, name)(states).unflatten(-1, (heads, -1))
+
+    window = (_CausalWindow if causal else longattn.Window)(reach, 0 if causal else reach, dilation)
+    if signs is not None and any_global and not (return_weights or hidden.is_cpu):
+        return (_uncounted(project, hidden, signs, window, dropout_p, masks),)
+    tokens = GlobalTokens.find(signs > 0) if signs is not None and any_global else None
+    signs = hidden.new_zeros(hidden.shape[:2]) if signs is None else signs
+    call = _Call(reach, dilation, causal, dropout_p, signs >= 0, signs == 0, tokens)
 
     weights = []
     local = project("query", hidden), project("key", hidden), project("value", hidden)
@@ -65,7 +71,8 @@ def attend(
         output, local_weights = _local_with_weights(*local, call)
         weights.append(local_weights)
     else:
-        output = _local(*local, call)
+        marked = tokens and tokens.mask  # The rows of other than local tokens mean nothing.
+        output = _fused(local, window, dropout_p, key_mask=call.is_real, global_mask=marked)
     del local
     output = torch.where(call.is_local[..., None], output.flatten(2), 0)
 
@@ -102,23 +109,36 @@ class _CausalWindow(longattn.Window):
     _causal_globals = True
 
 
-def _fused(inputs: tuple[Tensor, ...], window: longattn.Window, call: _Call, **more: Any) -> Tensor:
+def masks_of(signs: Tensor) -> longattn.Masks:
+    return longattn.Masks(key_mask=signs >= 0, global_mask=signs > 0)
+
+
+def _fused(inputs: Sequence[Tensor], window: longattn.Window, p: float, **masks: Any) -> Tensor:
     query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
-    options = {"key_mask": call.is_real, "dropout_p": call.dropout_p, **more}
-    return longattn.attention(query, key, value, window, **options).transpose(1, 2)
+    return longattn.attention(query, key, value, window, dropout_p=p, **masks).transpose(1, 2)
 
 
-def _local(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
-    """Attend from the local tokens. The other rows of the result mean nothing."""
-    kind, right = (_CausalWindow, 0) if call.causal else (longattn.Window, call.reach)
-    window, marked = kind(call.reach, right, call.dilation), call.globals and call.globals.mask
-    return _fused((query, key, value), window, call, global_mask=marked)
+def _uncounted(
+    project: Callable[[str, Tensor], Tensor],
+    hidden: Tensor,
+    signs: Tensor,
+    window: longattn.Window,
+    p: float,
+    masks: longattn.Masks | None,
+) -> Tensor:
+    """Give every token the global projections: to count the global ones would wait for a GPU."""
+    masks, names = masks or masks_of(signs), ("query", "key", "value")
+    local = _fused([project(name, hidden) for name in names], window, p, masks=masks)
+    inputs = [project(f"{name}_global", hidden) for name in names]
+    rows = _fused(inputs, type(window)(0, 0), p, masks=masks)
+    signs = signs[..., None]
+    return torch.where(signs > 0, rows.flatten(2), torch.where(signs == 0, local.flatten(2), 0))
 
 
 def _local_with_weights(
     query: Tensor, key: Tensor, value: Tensor, call: _Call
 ) -> tuple[Tensor, Tensor]:
-    """As `_local`, through stored weights, so that they carry the output's dropout and gradient."""
+    """Attend through stored weights, so that they carry the output's dropout and gradient."""
 
     def band_product(first: Tensor, second: Tensor, is_first_a_band: bool) -> Tensor:
         return diagonaled_mm(
@@ -161,7 +181,8 @@ def _global(
 
     key, value = (layer(hidden).unflatten(-1, (heads, dim)) for layer in (to_key, to_value))
     if not (needs_weights or call.causal):
-        return _fused((query, key, value), longattn.Window(None, None), call), None
+        every = longattn.Window(None, None)
+        return _fused((query, key, value), every, call.dropout_p, key_mask=call.is_real), None
     scores = torch.einsum("bshd,blhd->bhsl", query * dim**-0.5, key)
     weights = _global_weights(scores, tokens, call)
     return torch.einsum("bhsl,blhd->bshd", weights, _without_padding(value, call)), weights

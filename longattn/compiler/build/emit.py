@@ -30,7 +30,7 @@ def _for_cpu(job: Job, form: str) -> str:
     from longattn.compiler.build.cpu import lower
     from longattn.compiler.build.targets import Cpu
 
-    kernel, spec = job.kernel, Cpu.named(job.target.name).spec
+    kernel, spec = job.kernel, Cpu.named(job.target.name).spec_for(job.kernel)
     function = job.generator()(kernel.name, spec, **kernel.options, **kernel.tile)
     if form == "tir":
         return function.script()

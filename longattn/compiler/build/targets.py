@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from longattn._spec.kernel import Kernel
-from longattn._spec.targets import CPU_TARGETS, CpuTarget
+from longattn._spec.targets import CPU_TARGETS, EXTENSIONS, CpuTarget
 from longattn.compiler import pins
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import sha256
@@ -77,7 +77,7 @@ class Cpu:
 
     def compile_inputs(self) -> object:
         return (
-            asdict(self.spec),
+            [asdict(spec) for spec in (self.spec, EXTENSIONS.get(self.name)) if spec],
             pins.TVM,
             sources.fingerprint(["longattn.compiler.build.cpu.lower"]),
         )
@@ -85,8 +85,12 @@ class Cpu:
     def compile(self, kernel: Kernel, generator: Generator, cache_folder: Path) -> bytes:
         from longattn.compiler.build.cpu import lower
 
-        function = generator(kernel.name, self.spec, **kernel.options, **kernel.tile)
-        return lower.compile_object(function, self.spec)
+        spec = self.spec_for(kernel)
+        function = generator(kernel.name, spec, **kernel.options, **kernel.tile)
+        return lower.compile_object(function, spec)
+
+    def spec_for(self, kernel: Kernel) -> CpuTarget:
+        return EXTENSIONS[self.name] if kernel.extended else self.spec
 
     def link_inputs(self) -> object:
         code = sources.fingerprint([link.__name__])

@@ -24,7 +24,7 @@ __all__ = ["Array", "Expr", "Function", "Variable", "Workspace", "branch", "inde
 __all__ += ["local", "loop", "steps", "tasks", "unravel", "when"]
 
 CACHE_LINE = 64
-_WORKSPACE_BYTES = 16 << 20  # Reserved once per thread. Untouched pages cost nothing.
+_WORKSPACE_BYTES = 64 << 20  # Reserved once per thread. Untouched pages cost nothing.
 
 
 def index(value: Expr) -> Expr:

@@ -149,6 +149,10 @@ class Definition(ir.Function):
         enter(T.attr({"tirx.launch_bounds_min_blocks_per_sm": resident}))
         return block, thread
 
+    def leave_unless(self, condition: Expr) -> None:
+        """Skip the rest of the kernel unless a condition holds."""
+        self._frames.enter_context(when(condition))
+
     def local(self, shape: Sequence[int], dtype: str, name: str) -> Array:
         return registers(shape, dtype, name=name)
 

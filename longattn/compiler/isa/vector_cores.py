@@ -3,13 +3,13 @@
 A tile holds one query per vector lane, so softmax needs no sum across lanes. Its operands are
 panels, with a row per column of the head. Keys and values stay rows, and enter as broadcast
 scalars. An instruction set with products of its own overrides these methods, and adds a row to
-`_CORES`.
+`cpu_cores`.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn._spec.targets import CpuTarget
 from longattn.compiler.cpu.program import Array, Workspace
 from longattn.compiler.ir import Expr, let, loop, steps
 from longattn.compiler.isa.vectors import Vectors
@@ -19,8 +19,18 @@ from longattn.compiler.isa.vectors import Vectors
 PITCH = MAX_HEAD_SIZE + 16
 
 
+Tile = list[list[Expr]]  # Rows of vectors.
+
+
+class Operand(NamedTuple):
+    array: Array
+    transposed: bool = False
+
+
 class VectorCores:
     """float32 multiply-adds on a register tile of `height` rows by `vectors`."""
+
+    depth = 1  # How many neighbours along the summed axis one instruction takes.
 
     def __init__(self, v: Vectors, height: int, vectors: int) -> None:
         self.v, self.height, self.vectors, self.width = v, height, vectors, vectors * v.lanes
@@ -28,24 +38,25 @@ class VectorCores:
         #: Runs before each register tile, where a prefetch costs least.
         self.idle: Callable[[], None] = lambda: None
 
+    def declare(self) -> None:
+        """Add to a function, once, what the products need."""
+
     def rows(self, space: Workspace, *count: int) -> Array:
         return space.array((*count, PITCH))
 
     def panels(self, space: Workspace, count: int) -> Array:
         return space.array((count, PITCH, self.width))
 
-    def load_rows(
-        self, rows: Array, source: Array, count: Expr, position: Callable[[Expr], Expr], end: Expr
-    ) -> None:
-        """Copy `source[position(n)]` for `n < count`, and zero the rows from there up to `end`."""
-        v, size = self.v, source.shape[1]
-        with loop(count) as n:
-            v.read_row(rows.at(n), source.at(position(n)))
-            for column in range(0, self.height - 1, v.lanes) if v.lanes % self.height else ():
-                v.store(rows, (n, steps(size, v.lanes) * v.lanes + column), v.splat(0))
-        # Register tiles run past the last row and column. Stale bits could be slow subnormals.
-        with loop(count, end) as n:
-            v.fill_row(rows.at(n), size)
+    def load_row(self, row: Array, source: Array) -> None:
+        v, end = self.v, steps(source.shape[0], self.v.lanes) * self.v.lanes
+        v.read_row(row, source)
+        for column in range(0, self.height - 1, v.lanes) if v.lanes % self.height else ():
+            v.store(row, end + column, v.splat(0))
+
+    def clear_rows(self, rows: Array, begin: Expr, end: Expr, size: Expr) -> None:
+        """Register tiles run past the last row and column. Stale bits could be slow subnormals."""
+        with loop(begin, end) as n:
+            self.v.fill_row(rows.at(n), size)
 
     def to_panel(self, panel: Array, rows: Array, size: Expr, factor: Expr = None) -> None:
         self.v.transpose_matrix(panel, rows, self.width, size, factor)
@@ -56,18 +67,31 @@ class VectorCores:
     def clear(self, panel: Array, size: Expr) -> None:
         self.v.fill_row(panel, (size + self.height) * self.width)
 
-    def multiply(self, scores: Array, rows: Array, panel: Array, count: Expr, size: Expr) -> None:
-        """`scores[:count] = rows[:count, :size] @ panel[:size]`."""
+    def split_scale(self, scale: Expr) -> tuple[Expr, Expr]:
+        """Return what to multiply the queries by, and what their products. None is 1."""
+        return scale, None
+
+    def twin(self, space: Workspace, rows: Array) -> Array:
+        """Return room for a second form of some rows, which is their own if none differs."""
+        return rows
+
+    def to_factors(self, target: Array, rows: Array, count: Expr, size: Expr) -> None:
+        """Ready rows for products that sum along each. `target` may be `rows`."""
+
+    def to_terms(self, target: Array, rows: Array, count: Expr, size: Expr) -> None:
+        """Ready rows for products that sum over them. Zeros must fill the last `depth`."""
+
+    def multiply(
+        self, scores: Array, rows: Array, panel: Array, count: Expr, size: Expr, factor: Expr = None
+    ) -> None:
+        """`scores[:count] = rows[:count, :size] @ panel[:size] * factor`, of factors and terms."""
         v = self.v
         with loop(steps(count, self.height)) as group:
             source, target = (x.moved(group * self.height) for x in (rows, scores))
             self.idle()
-            sums = v.product(
-                v.zeros(self.height, self.vectors),
-                size,
-                lambda r, d: source[r, d],
-                lambda d, c: v.load(panel, (d, self.columns[c])),
-            )
+            sums = self._product(size, Operand(source), panel, v.zeros(self.height, self.vectors))
+            if factor is not None:
+                sums = [[x * v.splat(factor) for x in row] for row in sums]
             v.store_tile(target, sums)
 
     def accumulate(
@@ -79,19 +103,18 @@ class VectorCores:
         size: Expr,
         decay: Sequence[Expr] = (),
     ) -> None:
-        """`panel[:size] = panel[:size] * decay + rows[:count, :size].T @ weights[:count]`."""
+        """`panel[:size] = panel[:size] * decay + rows[:count, :size].T @ weights[:count]`.
+
+        Both operands are terms.
+        """
         v = self.v
         with loop(steps(size, self.height)) as group:
             source, target = rows.moved(0, group * self.height), panel.moved(group * self.height)
             self.idle()
             # The rows are summed on their own. Added one by one to a total that a dominant key
             # has made large, small terms would be rounded away, and the error grow with length.
-            sums = v.product(
-                v.zeros(self.height, self.vectors),
-                count,
-                lambda r, t: source[t, r],
-                lambda t, c: v.load(weights, (t, self.columns[c])),
-            )
+            zeros = v.zeros(self.height, self.vectors)
+            sums = self._product(count, Operand(source, transposed=True), weights, zeros)
             for r, row in enumerate(sums):
                 for i, c in enumerate(self.columns):
                     old = v.load(target, (r, c))
@@ -101,9 +124,12 @@ class VectorCores:
     def spread(
         self, sums: Array, weights: Array, rows: Array, count: Expr, size: Expr, live: Expr
     ) -> None:
-        """`sums[:count, :size] += weights[:count, :live] @ rows[:live, :size]`."""
+        """`sums[:count, :size] += weights[:count, :live] @ rows[:live, :size]`.
+
+        The weights are factors, and the rows terms.
+        """
         v = self.v
-        v.store_tile(weights.moved(count), v.zeros(self.height, self.vectors))  # Tiles run past.
+        self.clear_after(weights, count, self.height)  # Tiles run past.
 
         def strip(column: Expr, vectors: int) -> None:
             source = rows.moved(0, column)
@@ -114,20 +140,18 @@ class VectorCores:
                     [v.load(target, (r, c * v.lanes)) for c in range(vectors)]
                     for r in range(self.height)
                 ]
-                tile = v.product(
-                    start,
-                    live,
-                    lambda r, m: factors[r, m],
-                    lambda m, c: v.load(source, (m, c * v.lanes)),
-                )
-                v.store_tile(target, tile)
+                v.store_tile(target, self._product(live, Operand(factors), source, start))
 
         v.in_groups(let(steps(size, v.lanes)), self.vectors, strip)
 
+    def clear_after(self, weights: Array, count: Expr, rows: int) -> None:
+        self.v.store_tile(weights.moved(count), self.v.zeros(rows, self.vectors))
 
-#: By (target, dtype), where that has something better than `VectorCores`.
-_CORES: dict[tuple[str, str], type[VectorCores]] = {}
-
-
-def cores_for(target: CpuTarget, dtype: str, height: int, vectors: int) -> VectorCores:
-    return _CORES.get((target.name, dtype), VectorCores)(Vectors(target), height, vectors)
+    def _product(self, count: Expr, left: Operand, right: Array, start: Tile) -> Tile:
+        """Return `start + left[:, :count] @ right[:count]`."""
+        return self.v.product(
+            start,
+            count,
+            lambda r, t: left.array[(t, r) if left.transposed else (r, t)],
+            lambda t, c: self.v.load(right, (t, c * self.v.lanes)),
+        )

@@ -152,6 +152,7 @@ class Vectors:
         depth: Expr,
         scalar: Callable[[int, Expr], Expr],
         panel: Callable[[Expr, int], Expr],
+        fma: Callable[[Expr, Expr, Expr], Expr] | None = None,
     ) -> list[list[Expr]]:
         """Return `start[r][c]` plus the sum over `t < depth` of `scalar(r, t) * panel(t, c)`.
 
@@ -167,7 +168,7 @@ class Vectors:
             for r in rows:
                 factor = let(self.splat(scalar(r, t)))
                 for c in columns:
-                    sums[r, c] = self.fma(factor, vectors[c], sums[r, c])
+                    sums[r, c] = (fma or self.fma)(factor, vectors[c], sums[r, c])
         return [[let(sums[r, c]) for c in columns] for r in rows]
 
     def store_tile(self, target: Array, vectors: Sequence[Sequence[Expr]]) -> None:

@@ -6,10 +6,12 @@ neighbouring threads share their rows. Tiles in shared memory are made of 16-byt
 """
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from longattn._spec.signatures import GRAIN_BYTES
 from longattn.compiler.cuda import primitives as cu
@@ -19,23 +21,44 @@ THREADS = 128
 WARPS = THREADS // WARP
 
 
+class Place(NamedTuple):
+    """A token, or none if `position` is negative, so many heads after the block's first."""
+
+    position: Expr
+    member: Expr = 0
+
+
+Places = Callable[[Expr], Place]  # Of a tile's rows, or of its columns.
+_Grains = Callable[[Expr, Expr], list[Expr]]  # Of a row, by their number.
+
+
 @dataclass(frozen=True)
 class Rows:
-    """One head of a tensor argument."""
+    """A tensor argument, from one head and one column on."""
 
-    array: Array  # (length, size), with rows of whole and aligned grains.
+    array: Array  # (heads, length, size), with rows of whole and aligned grains.
     size: Expr
 
     @classmethod
-    def of(cls, head: Array, first_column: Expr = 0) -> "Rows":
-        return cls(head.moved(0, first_column), cu.cast(head.shape[1], "int32") - first_column)
+    def of(cls, tensor: Array, batch: Expr, head: Expr, first_column: Expr = 0) -> "Rows":
+        size = cu.cast(tensor.shape[3], "int32") - first_column
+        return cls(tensor.at(batch).moved(head, 0, first_column), size)
 
-    def at(self, position: Expr, column: Expr = 0) -> Array:
-        """Return the bytes of a row, from a column onwards."""
+    def at(self, place: Place, column: Expr = 0) -> Array:
+        """Return the bytes of a row, from a column onwards. No token gives the first."""
         # Launch code ensures that the stride fits 32 bits, which makes this one instruction.
-        stride = cu.cast(self.array.strides[0] * cu.ITEM_BYTES[self.array.dtype], "uint32")
-        distance = cu.cast(cu.cast(position, "uint32"), "int64") * cu.cast(stride, "int64")
-        return self.array.bytes(0, column).moved(distance)
+        stride = cu.cast(self.array.strides[1] * cu.ITEM_BYTES[self.array.dtype], "uint32")
+        position = cu.cast(cu.maximum(place.position, 0), "uint32")
+        distance = cu.cast(position, "int64") * cu.cast(stride, "int64")
+        return self.array.bytes(place.member, 0, column).moved(distance)
+
+    def load_grain(self, place: Place, column: Expr) -> Array:
+        """Return a grain's four words, or zeros past the end of the row."""
+        words = cu.registers((4,), "uint32", 0, "grain")
+        with cu.when(column < self.size):
+            for n, word in enumerate(self.at(place, column).words(0).load_vector(0, 4)):
+                words[n] = word
+        return words
 
 
 class Cores(ABC):
@@ -76,36 +99,42 @@ class Cores(ABC):
 
     @contextlib.contextmanager
     def runs(
-        self, width: int, size: Expr, position: Callable[[Expr], Expr]
-    ) -> Iterator[tuple[list[tuple[Expr, Expr]], tuple[Expr, Expr]]]:
-        """Loop over a thread's runs of sums that exist: their cells, and their place in a head."""
+        self, width: int, size: Expr, places: Places
+    ) -> Iterator[tuple[list[tuple[Expr, Expr]], Place, Expr]]:
+        """Loop over a thread's runs of sums that exist: their cells, their place and column."""
         with cu.each(self.thread_rows, width // self.lanes // self.run) as (r, n):
-            target = cu.let(position(self.row(r)))
+            place = Place(*map(cu.let, places(self.row(r))))
             column = cu.let((n * self.lanes + self._member) * self.run)
-            with cu.when(cu.all_of(target >= 0, column < size)):
-                yield [(r, n * self.run + i) for i in range(self.run)], (target, column)
+            with cu.when(cu.all_of(place.position >= 0, column < size)):
+                yield [(r, n * self.run + i) for i in range(self.run)], place, column
 
-    def copy(
-        self, count: int, position: Callable[[Expr], Expr], *pairs: tuple[Array, Rows]
-    ) -> None:
-        """Start to fill each pair's tile from its rows. A negative position gives zeros."""
+    def copy(self, count: int, places: Places, *pairs: tuple[Array, Rows]) -> None:
+        """Start to fill each pair's tile from its rows. No token gives zeros."""
         at_once = THREADS // self.team
         grain = cu.let(cu.mod(self.thread, self.team), "grain")
         with cu.unrolled(-(-count // at_once)) as turn:
             row = cu.let(turn * at_once + cu.div(self.thread, self.team), "row")
             with cu.when(row < count if count % at_once else True):
-                source = cu.let(position(row), "position")
+                place = Place(*map(cu.let, places(row)))
                 for tile, rows in pairs:
-                    self._copy_row(tile, row, grain, rows, source)
+                    self._copy_row(tile, row, grain, rows, place)
 
-    def _copy_row(self, tile: Array, row: Expr, grain: Expr, rows: Rows, position: Expr) -> None:
-        source = rows.at(cu.maximum(position, 0), grain * self.grain)
+    def _copy_row(self, tile: Array, row: Expr, grain: Expr, rows: Rows, place: Place) -> None:
+        source = rows.at(place, grain * self.grain)
         with cu.unrolled(self.size // self.grain // self.team) as i:
             first = i * self.team
-            real = cu.all_of(position >= 0, (first + grain) * self.grain < rows.size)
+            real = cu.all_of(place.position >= 0, (first + grain) * self.grain < rows.size)
             count = cu.cast(cu.select(real, GRAIN_BYTES, 0), "uint32")
             to = tile.address(self.offset(row, grain, first))
             cu.ptx("cp.async.cg.shared.global", to, source.address(first * GRAIN_BYTES), 16, count)
+
+    def add_stored(self, sums: Array, width: int, out: Rows, places: Places) -> None:
+        """Add what `store` would overwrite."""
+        with self.runs(width, out.size, places) as (cells, place, column):
+            stored = out.at(place, column).words(0)
+            words = stored.load_vector(0, 4) if self.dtype == "float32" else [cu.let(stored[0])]
+            for cell, value in zip(cells, cu.unpack(words, self.dtype), strict=True):
+                sums[cell] += value
 
     def offset(self, row: Expr, grain: Expr, first: Expr = 0) -> Expr:
         """Where a row's grain `first + grain` lies. The two have no bit in common."""
@@ -114,6 +143,9 @@ class Cores(ABC):
         near = cu.mod(first, 8)
         permuted = near ^ (grain ^ cu.mod(row, 8))
         return row * self.pitch + permuted * self.grain + (first - near) * self.grain
+
+    def _scores(self) -> Array:
+        return cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
 
     @abstractmethod
     def column(self, c: Expr) -> Expr:
@@ -124,14 +156,16 @@ class Cores(ABC):
         """Return `visited -> own @ visited.T`. With `hold`, `own` may move to registers now."""
 
     @abstractmethod
+    def multiply_in_place(self, own: Rows, rows: Places, visited: Rows, columns: Places) -> Array:
+        """Return `own @ visited.T` from global memory, for a head of any size."""
+
+    @abstractmethod
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
         """`sums += weights @ visited[:, :width]`."""
 
     @abstractmethod
-    def store(
-        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
-    ) -> None:
-        """Write each row whose position is not negative. This may overwrite the tile `own`."""
+    def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
+        """Write each row that holds a token. This may overwrite the tile `own`."""
 
 
 class TensorCores(Cores):
@@ -156,7 +190,7 @@ class TensorCores(Cores):
                 load(held.at(step), step)
 
         def multiply(visited: Array) -> Array:
-            scores = cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
+            scores = self._scores()
             with cu.unrolled(steps) as step:
                 if hold:
                     left = held.at(step)
@@ -169,6 +203,26 @@ class TensorCores(Cores):
             return scores
 
         return multiply
+
+    def multiply_in_place(self, own: Rows, rows: Places, visited: Rows, columns: Places) -> Array:
+        # A dot product may take a row's elements in any order. A thread's grain serves two steps.
+        scores, slabs = self._scores(), self.thread_rows // 2
+        with cu.loop(0, own.size, self.lanes * self.grain, unroll=1) as first:
+            at = cu.let(first + self._member * self.grain)
+            left = cu.registers((2, slabs, 4), "uint32", name="a")
+            for r in range(self.thread_rows):
+                words = own.load_grain(rows(self.row(r)), at)
+                for n in range(4):
+                    left[n // 2, r // 2, n % 2 * 2 + r % 2] = words[n]
+            with cu.unrolled(self.columns // 16) as n:
+                right = cu.registers((2, 4), "uint32", name="b")
+                for half in range(2):
+                    words = visited.load_grain(columns(n * 16 + half * 8 + self._group), at)
+                    for i in range(4):
+                        right[i // 2, half * 2 + i % 2] = words[i]
+                for step in range(2):
+                    self._multiply_add(scores, n, left.at(step), right.at(step))
+        return scores
 
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
         slabs = self.thread_rows // 2
@@ -183,9 +237,7 @@ class TensorCores(Cores):
                 self._load(right, visited, step, n, "transposed b")
                 self._multiply_add(sums, n, left, right)
 
-    def store(
-        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
-    ) -> None:
+    def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
         # A thread has 4 bytes of each grain. Through shared memory, it gets whole grains.
         cu.warp_barrier()
         with cu.each(self.thread_rows, width // self.grain) as (r, grain):
@@ -196,8 +248,9 @@ class TensorCores(Cores):
         grain = cu.let(cu.mod(self.lane, self.team), "grain")
         with cu.each(self.warp_rows // at_once, width // self.grain // self.team) as (turn, i):
             row = cu.let(self.first_row + turn * at_once + cu.div(self.lane, self.team), "row")
-            target, column = cu.let(position(row)), cu.let((i * self.team + grain) * self.grain)
-            with cu.when(cu.all_of(target >= 0, column < out.size)):
+            target = Place(*map(cu.let, places(row)))
+            column = cu.let((i * self.team + grain) * self.grain)
+            with cu.when(cu.all_of(target.position >= 0, column < out.size)):
                 bits = own.words(self.offset(row, grain, i * self.team)).load_vector(0, 4)
                 out.at(target, column).words(0).store_vector(0, bits)
 
@@ -232,21 +285,36 @@ class PlainCores(Cores):
         return c * self.lanes + self._member
 
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
-        def multiply(visited: Array) -> Array:
-            scores = cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
-            with cu.loop(0, self.size // self.grain, unroll=2) as grain:
-                left = cu.registers((self.thread_rows, self.grain), "float32", name="a")
-                with cu.unrolled(self.thread_rows) as r:
-                    for i, x in enumerate(self._grain(own, self.row(r), grain)):
-                        left[r, i] = x
-                with cu.unrolled(self.thread_columns) as c:
-                    right = self._grain(visited, self.column(c), grain)
-                    with cu.unrolled(self.thread_rows) as r:
-                        for i, x in enumerate(right):
-                            scores[r, c] += left[r, i] * x
-            return scores
+        return lambda visited: self._multiply(
+            functools.partial(self._grain, own),
+            functools.partial(self._grain, visited),
+            self.size // self.grain,
+        )
 
-        return multiply
+    def multiply_in_place(self, own: Rows, rows: Places, visited: Rows, columns: Places) -> Array:
+        def grain(tensor: Rows, places: Places, row: Expr, number: Expr) -> list[Expr]:
+            words = tensor.at(places(row), number * self.grain).words(0).load_vector(0, 4)
+            return cu.unpack(words, self.dtype)
+
+        return self._multiply(
+            functools.partial(grain, own, rows),
+            functools.partial(grain, visited, columns),
+            cu.div(own.size, self.grain),
+        )
+
+    def _multiply(self, own: _Grains, visited: _Grains, count: Expr) -> Array:
+        scores = self._scores()
+        with cu.loop(0, count, unroll=2) as grain:
+            left = cu.registers((self.thread_rows, self.grain), "float32", name="a")
+            with cu.unrolled(self.thread_rows) as r:
+                for i, x in enumerate(own(self.row(r), grain)):
+                    left[r, i] = x
+            with cu.unrolled(self.thread_columns) as c:
+                right = visited(self.column(c), grain)
+                with cu.unrolled(self.thread_rows) as r:
+                    for i, x in enumerate(right):
+                        scores[r, c] += left[r, i] * x
+        return scores
 
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
         # The tile is summed on its own. Added one by one to a total that a dominant key has made
@@ -264,11 +332,10 @@ class PlainCores(Cores):
         with cu.each(self.thread_rows, width // self.lanes) as cell:
             sums[cell] += part[cell]
 
-    def store(
-        self, sums: Array, width: int, own: Array, out: Rows, position: Callable[[Expr], Expr]
-    ) -> None:
-        with self.runs(width, out.size, position) as (cells, place):
-            out.array.store_vector(place, [sums[cell] for cell in cells])
+    def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
+        with self.runs(width, out.size, places) as (cells, place, column):
+            words = cu.pack([sums[cell] for cell in cells], self.dtype)
+            out.at(place, column).words(0).store_vector(0, words)
 
     def _grain(self, tile: Array, row: Expr, grain: Expr) -> list[Expr]:
         return tile.load_vector(self.offset(row, grain), self.grain)

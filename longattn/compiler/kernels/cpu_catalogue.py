@@ -1,8 +1,10 @@
 """Every CPU kernel, with its default tile for each target. Importing this needs no TVM."""
 
+from dataclasses import replace
+
 from longattn._spec.kernel import Kernel
 from longattn._spec.signatures import attention, products
-from longattn._spec.targets import CpuTarget
+from longattn._spec.targets import EXTENSIONS, PACKED, CpuTarget
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 _GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
@@ -39,14 +41,23 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     alone = {"keys": 4, "vectors": 8, "chunk": 24}, _DECODE_SPACE
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
+    tiled = []
+    for step in (
+        (attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate"),
+        (attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate"),
+    ):
+        tiled += family(*step, tile, space)
+        if target.name in EXTENSIONS:
+            (packed,) = family(*step, tile, space | {"rows": (4, 8)}, ["bfloat16"], PACKED)
+            tiled.append(replace(packed, extended=True))
     return [
-        *family(attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate", tile, space),
-        *family(attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate", tile, space),
+        *tiled,
         *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, bundle=1),
         *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, bundle=4),
         *family(attention.GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
         *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
+        *family(attention.CPU_TIDY, "gather.cpu.tidy:generate", {}, {}, ("int32", "int64")),
     ]
 
 

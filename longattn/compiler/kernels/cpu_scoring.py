@@ -26,6 +26,11 @@ class CpuScoring(Scoring):
         """Return one query head's dilation."""
         return let(index(self.a.dilations[ir.minimum(head, self.a.steps - 1)]))
 
+    def bias_row(self, query: tuple[Expr, ...], shared: Expr) -> Array:
+        """Return where a query's gradients of the bias go: to its own row, or to a task's."""
+        total = self.a.grad_bias
+        return total.at(*query[:2], ir.select(total.shape[2] == self.a.queries, query[2], shared))
+
     def write(self, query: tuple[Expr, ...], sums: Array, softmax: Sequence[Expr]) -> None:
         """Write a query's results. `softmax` is its top, its total, and `finish` of the two."""
         a, v, (top, total, factor, lse) = self.a, self.v, softmax

@@ -13,6 +13,8 @@ _TILED_STEPS = (
     (attention.CUDA_TILED_BACKWARD_KEY, "tiled.cuda.backward:key"),
 )
 _TILE_FIELDS = ("rows", "columns", "resident", "hold")
+#: A wide kernel writes so many columns a block, with that size's tile.
+_WIDE_SIZES = 256, 256, 128
 _TENSOR_CORE_TILES = {
     32: ((128, 32, 2, 1), (128, 32, 2, 1), (128, 32, 2, 0)),
     64: ((128, 32, 2, 1), (128, 32, 2, 0), (64, 64, 2, 1)),
@@ -36,21 +38,25 @@ def kernels() -> list[Kernel]:
 
 def _tiled() -> list[Kernel]:
     found = family(attention.CUDA_TILED_STATISTICS, "tiled.cuda.backward:statistics", {}, {})
+    found += family(attention.CUDA_TILED_MERGE, "tiled.cuda.merge:generate", {}, {})
+    tile = {"rows": 64, "columns": 32, "resident": 2}
+    found += family(attention.CUDA_TILED_BACKWARD_BIAS, "tiled.cuda.backward:bias", tile, {})
     kinds = (
         (("float16", "bfloat16"), _TENSOR_CORE_TILES, 64, 16),
         (("float32",), _FLOAT32_TILES, 16, 8),
     )
     for dtypes, tiles, fewest_rows, fewest_columns in kinds:
-        for size in attention.CUDA_TILED_SIZES:
-            for step, values in zip(_TILED_STEPS, tiles[size], strict=True):
-                tile = dict(zip(_TILE_FIELDS, values, strict=True))
+        variants = [(f"_{size}", [size] * 3, 0) for size in attention.CUDA_TILED_SIZES]
+        for suffix, sizes, wide in [*variants, ("_wide", _WIDE_SIZES, 1)]:
+            for n, (step, size) in enumerate(zip(_TILED_STEPS, sizes, strict=True)):
+                tile = dict(zip(_TILE_FIELDS, tiles[size][n], strict=True))
                 space = {
                     "rows": _around(tile["rows"], fewest_rows),
                     "columns": _around(tile["columns"], fewest_columns),
                     "resident": (1, 2, 3),
-                    "hold": (0,) if dtypes == ("float32",) else (0, 1),
+                    "hold": (0,) if wide or dtypes == ("float32",) else (0, 1),
                 }
-                found += family(*step, tile, space, dtypes, f"_{size}", size=size)
+                found += family(*step, tile, space, dtypes, suffix, size=size, wide=wide)
     return found
 
 
@@ -60,14 +66,16 @@ def _around(side: int, least: int) -> list[int]:
 
 
 def _gather() -> list[Kernel]:
-    sizes = {"threads": 128, "edges": 2}, {"threads": (64, 128, 256), "edges": (1, 2, 4)}
-    return [
-        *family(attention.GATHER_FORWARD, "gather.cuda.gather:forward", *sizes),
-        *family(
-            attention.CUDA_GATHER_BACKWARD_QUERIES, "gather.cuda.gather:backward_queries", *sizes
-        ),
-        *family(attention.CUDA_GATHER_BACKWARD_KEYS, "gather.cuda.gather:backward_keys", *sizes),
-    ]
+    space, found = {"threads": (64, 128, 256), "edges": (1, 2, 4)}, []
+    for signature, generator in (
+        (attention.GATHER_FORWARD, "forward"),
+        (attention.CUDA_GATHER_BACKWARD_QUERIES, "backward_queries"),
+        (attention.CUDA_GATHER_BACKWARD_KEYS, "backward_keys"),
+    ):
+        for suffix, elements, edges in ("", 8, 2), ("_wide", 24, 1):
+            tile, path = {"threads": 128, "edges": edges}, f"gather.cuda.gather:{generator}"
+            found += family(signature, path, tile, space, suffix=suffix, elements=elements)
+    return found
 
 
 def _products() -> list[Kernel]:

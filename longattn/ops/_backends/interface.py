@@ -1,9 +1,13 @@
 """The data that attention hands to a back end, and the functions that a back end offers."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from longattn.ops._sums import ordered_sum
 
 Inputs = tuple[Tensor, Tensor, Tensor]  # Query, key and value.
 
@@ -24,17 +28,20 @@ class Traversal(NamedTuple):
     """A pattern as data: which keys each query visits.
 
     Query `i` of head `h` sees key `j` if `j = i + q_offset + s * dilation[h]` for a whole `s`
-    with `-left <= s <= right`, and `adjacency`, where there is one, allows it too.
+    with `-left <= s <= right`, and the pattern's own fields allow it too.
 
-    | Pattern     | Family | block_size | Rows of `adjacency`, and of its transpose               |
-    | ----------- | ------ | ---------- | ------------------------------------------------------- |
-    | Window      | tiled  | 0          | none                                                    |
-    | BlockSparse | tiled  | 1 or more  | layout heads x query blocks; layout heads x key blocks  |
-    | Graph       | gather | 0          | queries; keys                                           |
+    | Pattern      | Fields                                                                    |
+    | ------------ | ------------------------------------------------------------------------- |
+    | Window       | none                                                                      |
+    | BlockSparse  | `block_size`; `adjacency` of layout heads x blocks, for either side       |
+    | Graph        | `adjacency` of queries, and of keys                                       |
+    | Ranges       | `table` of starts, and `stops`                                            |
+    | Select       | `table`; `block_size` queries to a row, and `key_block` keys to an entry  |
+    | Neighborhood | `grid`: length, kernel, stride, dilation and causal, for each axis        |
 
-    A layout has one head or one per query head. With an `adjacency` the dilation is 1, and the
-    gather family ignores the band. A back end gets `left`, `right` and `dilation` of at most
-    MAX_LENGTH, which stands for unbounded, and `abs(q_offset) <= MAX_LENGTH`.
+    A layout has one head or one per query head. Tables have 2 or 4 axes, and their values are not
+    checked. Only a window has a dilation or a bound on the left. `left`, `right` and `dilation`
+    are at most MAX_LENGTH, which stands for unbounded, and `abs(q_offset) <= MAX_LENGTH`.
     """
 
     left: int
@@ -43,57 +50,87 @@ class Traversal(NamedTuple):
     q_offset: int = 0
     block_size: int = 0
     adjacency: Adjacency | None = None
+    table: Tensor | None = None
+    stops: Tensor | None = None
+    key_block: int = 0
+    grid: tuple[int, ...] = ()
 
 
 class AttentionLauncher(Protocol):
     """The modules `tiled` and `gather` of a back end.
 
-    Inputs are (batch, heads, length, size) with any strides and alignment, not empty, and all
-    float32, all float16 or all bfloat16. Key/value heads divide query heads. Results are new.
+    Its module `_tensors` adds the inputs and new results to a call's settings, with `for_forward`
+    and `for_backward`, and hands the results back, with `results` and `gradients`. Inputs are
+    (batch, heads, length, size) with any strides and alignment, not empty, and of one dtype.
 
-    `settings` holds the fields of a `Traversal` and of its `Adjacency`, `suspend=0`, and these.
-    Tensors are contiguous, and left out if absent.
+    Settings are the scalars of the kernels' signatures and these, which are left out if absent.
+    `_traversal.NEUTRAL` has the scalars' values for a call that uses nothing.
 
-    - `scale` is any finite number. A positive `softcap` turns on `compiler.scoring.soft_cap`.
     - `key_mask` is bool (batch, keys). Padded keys may hold NaN.
     - `query_segments` and `key_segments` hold an int32 (label, first, end) for each token. A query
       sees only keys with its label in its `[first, end)`. A key's range holds all queries that
       see it. Kernels skip whole tiles by these ranges.
+    - `boxes` give each query, for each lap, the first and last key that it may see, or (MAX_LENGTH,
+      -1). No key is in two of them. With `cells`, each field of a key's cell must lie between the
+      box's too, and `guards` has the top bit of each field. Gather takes one lap and no cells.
+    - `lists` give each block of `block_size` queries a range of `indices`, which ascend and each
+      name `listed_size` keys. With `lines`, a line is not a block but a range of `order`, which
+      lists `longest` queries at most, ascending. Other queries are left alone.
+    - `by_key()` returns those fields for the keys, whose lists name queries.
+    - `fold` query heads in a row share a key head, a dilation and all tables.
+    - `bias`, `positions`, `bias_kind` and `origin` are as `compiler.scoring.Bias` reads them.
     - `sinks` is float32 (heads,).
     - With a `seed`, dropout keeps a weight whose hash reaches `threshold`, and multiplies it by
       `boost`. `longattn._spec.dropout` defines the hash.
+    - Only for `inference` may scores be rounded otherwise than the backward pass rounds them.
     """
 
-    def forward(self, inputs: Inputs, settings: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """Return the output, laid out by `empty_output`, and the log-sum-exp.
+    def forward(self, arguments: dict[str, Any]) -> None:
+        """Write `out` and `lse`. A query that sees no key gives zeros and -inf.
 
-        The latter is contiguous float32 (batch, heads, queries), in natural logarithms, and
-        taken before dropout. A query that sees no key gives zeros and -inf.
+        The log-sum-exp is in natural logarithms, and taken before dropout. With `suspend`, `tiled`
+        writes what `empty_carry` allocates instead. Given that, a launch goes on over other keys,
+        and the result is as accurate as one launch.
         """
 
-    def start(self, inputs: Inputs, settings: dict[str, Any]) -> dict[str, Any]:
-        """Sum over some keys, and return the settings with which `forward` goes on over others.
+    def backward(self, arguments: dict[str, Any]) -> None:
+        """Write the inputs' gradients, or with `adding`, which only `tiled` takes, add to them.
 
-        The softmax is carried over unrounded, so the result is as accurate as one launch. Only
-        `tiled` has this.
-        """
-
-    def backward(self, inputs: Inputs, settings: dict[str, Any]) -> list[Tensor]:
-        """Return the inputs' gradients, laid out by `empty_output`, in their dtype or float32.
-
-        `settings` also holds `out`, `lse`, `grad_out` and any `grad_lse`. They may stem from more
-        keys than these, so they are used as given: with weights `p = exp(score - lse)`, a score's
-        gradient is `p * (dropped(grad_out . value) - grad_out . out + grad_lse)`. An `lse` of
-        +inf switches its query off. Keys that nobody sees get exact zeros.
+        `out`, `lse`, `grad_out` and any `grad_lse` may stem from more keys than these, so they
+        are used as given: with weights `p = exp(score - lse)`, a score's gradient is
+        `p * (dropped(grad_out . value) - grad_out . out + grad_lse)`. An `lse` of +inf switches
+        its query off. Keys that nobody sees get exact zeros. Any `grad_bias` is added to: it has
+        a row for each query, or one for all.
         """
 
 
-def empty_carry(query: Tensor, size: int) -> dict[str, Any]:
-    """Allocate what `AttentionLauncher.start` returns."""
+def empty_carry(out: Tensor) -> dict[str, Any]:
+    """Allocate a softmax that one launch leaves to another."""
     return {
-        name: query.new_empty((*query.shape[:3], count), dtype=torch.float32)
-        for name, count in (("carried_sums", size), ("carried_softmax", 2))
+        name: out.new_empty((*out.shape[:3], count), dtype=torch.float32)
+        for name, count in (("carried_sums", out.shape[3]), ("carried_softmax", 2))
     }
+
+
+def line_sizes(arguments: dict[str, Any], length: int, dilation: int) -> tuple[int, int]:
+    """Return how many lines `compiler.kernels.tiled.lines` makes, and the longest one's tokens."""
+    if "lines" in arguments:
+        return arguments["lines"].shape[1], arguments["longest"]
+    if size := arguments["block_size"]:
+        return -(-length // size), min(size, length)
+    return min(dilation, length), -(-length // dilation)
+
+
+@contextlib.contextmanager
+def bias_rows(arguments: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
+    """Where all queries share one row of `grad_bias`, lend a launch `count` rows in its place."""
+    total = arguments.get("grad_bias")
+    if total is None or total.shape[2] == arguments["query"].shape[2]:
+        yield arguments
+        return
+    rows = total.new_zeros((*total.shape[:2], count, total.shape[3]))
+    yield arguments | {"grad_bias": rows}
+    total += ordered_sum(rows, 2)
 
 
 def empty_output(like: Tensor, size: int, dtype: torch.dtype | None = None) -> Tensor:

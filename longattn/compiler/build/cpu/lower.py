@@ -36,6 +36,7 @@ def llvm_module(function: Any, target: CpuTarget) -> Any:
             "kind": "llvm",
             "mtriple": f"{target.machine}-linux-gnu",
             "mcpu": target.llvm_cpu,
+            "mattr": list(target.llvm_features),
             "cl-opt": _LLVM_OPTIONS,
         }
     )

@@ -7,7 +7,9 @@ have a fixed size and are merged in their order, so the bits do not depend on th
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from longattn._spec.signatures.attention import CPU_DECODE, DECODE_SPLIT, TOP, TOTAL
 from longattn._spec.targets import CpuTarget
@@ -18,11 +20,32 @@ from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.decode.stream import Stream
-from longattn.compiler.kernels.tiled.lines import Lines
-from longattn.compiler.scoring import NOWHERE, Bounds
+from longattn.compiler.kernels.tiled.lines import Line, Lines
+from longattn.compiler.scoring import NOWHERE, Bias, Bounds
 
 _ROWS = 64  # The most in one task.
 _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
+
+
+class _Share(NamedTuple):
+    """A task's `count` rows, after the first `skipped` of a line."""
+
+    batch: Expr
+    head: Expr
+    line: Line
+    skipped: Expr
+    count: Expr
+
+    def where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        """Spare rows repeat the last one."""
+        return self.batch, *self.line.row(self.skipped + minimum(row, self.count - 1), self.head)
+
+    def partial(self, table: Array, row: Expr) -> Array:
+        """Return a row's part of a table of splits, in which `order` has no gaps."""
+        n, member = ir.unravel(self.skipped + row, self.line.a.fold)
+        ordered = ir.given(self.line.a.lines)
+        place = ir.select(ordered, n, self.line.first + n * self.line.dilation)
+        return table.at(self.batch, self.head + member, place)
 
 
 def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int) -> Any:
@@ -30,96 +53,96 @@ def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int)
     with Function(name) as function:
         s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
         a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
+
+        def lines_of(head: Expr) -> tuple[Lines, Expr]:
+            lines = Lines(a, index(0), s.dilation(head), index(0), a.queries)
+            return lines, let(steps(lines.longest * a.fold, _ROWS))
+
         most = Variable(0)
         with loop(a.steps) as head:
-            lines = Lines(index(0), s.dilation(head), index(0), a.queries)
-            most.value = maximum(most.value, lines.count * steps(lines.longest * a.fold, _ROWS))
+            lines, each = lines_of(head)
+            most.value = maximum(most.value, lines.count * each)
         parts = let(most.value)
 
-        with tasks(a.batch * units * parts * a.splits) as task:
-            batch, unit, part, split = ir.unravel(task, units, parts, a.splits)
-            head = let(unit * a.fold)
-            lines = Lines(index(0), s.dilation(head), index(0), a.queries)
-            line, part = ir.unravel(part, let(steps(lines.longest * a.fold, _ROWS)))
-            first, count = lines.line(line)
-            count = let(minimum(count * a.fold - part * _ROWS, _ROWS))
-            with when(ir.all_of(line < lines.count, count > 0)):
-                rows = _Rows(s, bundle, (batch, head, first), lines.dilation, part * _ROWS, count)
-                rows.attend(split, **tile)
-        with when(a.splits > 1), tasks(a.batch * a.heads) as task, loop(a.queries) as query:
-            _merge(s, (*ir.unravel(task, a.heads), query))
+        @contextmanager
+        def shares(splits: Expr) -> Iterator[tuple[_Share, Expr]]:
+            with tasks(a.batch * units * parts * splits) as task:
+                batch, unit, part, split = ir.unravel(task, units, parts, splits)
+                lines, each = lines_of(head := let(unit * a.fold))
+                number, part = ir.unravel(part, each)
+                line = lines.line(batch, let(minimum(number, lines.count - 1)))
+                count = let(minimum(line.count * a.fold - part * _ROWS, _ROWS))
+                with when(ir.all_of(number < lines.count, count > 0)):
+                    yield _Share(batch, head, line, let(part * _ROWS), count), split
+
+        with shares(a.splits) as (share, split):
+            _Rows(s, bundle, share).attend(split, **tile)
+        with when(a.splits > 1), shares(1) as (share, _), loop(share.count) as row:
+            _merge(s, share, row)
     return function.result
 
 
 class _Rows:
     """A task's rows, in bundles. A vector of scores holds a bundle's rows for a few keys."""
 
-    def __init__(
-        self,
-        s: CpuScoring,
-        bundle: int,
-        origin: tuple[Expr, Expr, Expr],
-        dilation: Expr,
-        skipped: Expr,
-        count: Expr,
-    ) -> None:
-        """Take `count` rows after the first `skipped` of a line, which run through heads first."""
+    def __init__(self, s: CpuScoring, bundle: int, share: _Share) -> None:
         self.s, self.v, self.bundle, self.space = s, s.v, bundle, Workspace()
-        self.origin, self.dilation, self.count = origin, dilation, count
-        self.bundles, self._skipped = let(steps(count, bundle)), skipped
+        self.share, self.bundles = share, let(steps(share.count, bundle))
         self.queries, self.sums = (self.space.array((_ROWS, PITCH)) for _ in range(2))
         self.known = self.space.array((_ROWS // bundle, _QUERY + 1, s.v.lanes), "int32")
         self.top, self.total = (self.space.array((_ROWS // bundle, s.v.lanes)) for _ in range(2))
 
     def attend(self, split: Expr, keys: int, vectors: int, chunk: int) -> None:
-        s, v, (batch, head, first) = self.s, self.v, self.origin
-        low, high = self._open(split)
-        residue = let((first + s.a.q_offset) % self.dilation)
-        begin = let(steps(low - residue, self.dilation) + split * DECODE_SPLIT)
-        end = let(steps(high + 1 - residue, self.dilation))
-        end = let(ir.select(split + 1 < s.a.splits, minimum(end, begin + DECODE_SPLIT), end))
-        stream = Stream(
-            s, self.space, (batch, ir.div(head, s.group)), residue, self.dilation, chunk
-        )
+        s, (batch, head, line, _, _) = self.s, self.share
+        self._open(split)
+        residue = let((line.first + s.a.q_offset) % line.dilation)
+        shared = batch, ir.div(head, s.group)
+        stream = Stream(s, self.space, shared, residue, line.dilation, chunk)
         scores = self.space.array((stream.capacity * self.bundle,))
-        with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
-            self._score(stream, bundle, scores, keys)
-            decay = self._weigh(stream, bundle, scores)
-            sums = [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
-
-            def strip(column: Expr, count: int, lanes: Expr | None) -> None:
-                columns = [column + c * v.lanes for c in range(count)]
-                stream.prefetch(stream.count * count)
-                results = v.product(
-                    v.zeros(self.bundle, count),
-                    stream.count,
-                    lambda r, t: scores[t * self.bundle + r],
-                    lambda t, c: v.load(stream.value(t), columns[c], lanes),
-                )
-                for r, row in enumerate(sums):
-                    for at, result in zip(columns, results[r], strict=True):
-                        v.store(row, at, v.fma(v.load(row, at), decay[r], result))
-
-            v.in_strips(s.a.value_size, vectors, strip)
+        with loop(s.laps) as lap:
+            low, high = self._start_lap(lap)
+            begin = let(steps(low - residue, line.dilation) + split * DECODE_SPLIT)
+            end = let(steps(high + 1 - residue, line.dilation))
+            end = let(ir.select(split + 1 < s.a.splits, minimum(end, begin + DECODE_SPLIT), end))
+            with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
+                self._score(stream, bundle, scores, keys)
+                self._sum(stream, bundle, scores, self._weigh(stream, bundle, scores), vectors)
         self._close(split)
 
-    def _where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
-        """Spare rows of the last bundle repeat the last one."""
-        (batch, head, first), row = self.origin, self._skipped + minimum(row, self.count - 1)
-        step, member = ir.unravel(row, self.s.a.fold)
-        return batch, let(head + member), let(first + step * self.dilation)
+    def _sum(self, stream: Stream, bundle: Expr, weights: Array, decay: Array, most: int) -> None:
+        v, sums = self.v, [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
 
-    def _open(self, split: Expr) -> tuple[Expr, Expr]:
-        """Load the rows, and return the first and the last key that any may see."""
-        s, v, low, high = self.s, self.v, Variable(NOWHERE), Variable(-1)
+        def strip(column: Expr, count: int, lanes: Expr | None) -> None:
+            columns = [column + c * v.lanes for c in range(count)]
+            stream.prefetch(stream.count * count)
+            results = v.product(
+                v.zeros(self.bundle, count),
+                stream.count,
+                lambda r, t: weights[t * self.bundle + r],
+                lambda t, c: v.load(stream.value(t), columns[c], lanes),
+            )
+            for r, row in enumerate(sums):
+                for at, result in zip(columns, results[r], strict=True):
+                    v.store(row, at, v.fma(v.load(row, at), decay[r], result))
+
+        v.in_strips(self.s.a.value_size, most, strip)
+
+    def _where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        bundle, place = ir.unravel(row, self.bundle)
+        head, query = (let(index(self.known[bundle, n, place])) for n in (_HEAD, _QUERY))
+        return self.share.batch, head, query
+
+    def _know(self, row: Expr, first_field: int, values: Sequence[Expr]) -> None:
+        bundle, place = ir.unravel(row, self.bundle)
+        for field, value in enumerate(values, first_field):
+            for lane in range(0, self.v.lanes, self.bundle):
+                self.known[bundle, field, place + lane] = value
+
+    def _open(self, split: Expr) -> None:
+        s, v = self.s, self.v
         with loop(self.bundles * self.bundle) as row:
-            where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
-            bounds = s.bounds(where[0], where[2], self.dilation)
-            with when(bounds.low <= bounds.high):
-                low.value, high.value = (
-                    minimum(low.value, bounds.low),
-                    maximum(high.value, bounds.high),
-                )
+            where, (bundle, place) = self.share.where(row), ir.unravel(row, self.bundle)
+            self._know(row, _HEAD, where[1:])
             v.read_row(self.queries.at(row), s.a.query.at(*where))
             v.fill_row(self.sums.at(row), s.a.value_size)
             top, total = Variable(scoring.LOWEST), Variable(0.0)
@@ -128,10 +151,18 @@ class _Rows:
                 with when(s.resumes):
                     v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
             for lane in range(0, v.lanes, self.bundle):
-                for field, value in enumerate((*bounds, *where[1:])):
-                    self.known[bundle, field, place + lane] = value
                 self.top[bundle, place + lane] = top.value
                 self.total[bundle, place + lane] = 0.0 if lane else total.value
+
+    def _start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
+        """Find the rows' bounds, and return the first and the last key that any may see."""
+        low, high = Variable(NOWHERE), Variable(-1)
+        with loop(self.bundles * self.bundle) as row:
+            bounds = self.s.bounds(self._where(row), self.share.line.dilation, lap)
+            self._know(row, 0, bounds)
+            with when(bounds.low <= bounds.high):
+                low.value = minimum(low.value, bounds.low)
+                high.value = maximum(high.value, bounds.high)
         return let(low.value), let(high.value)
 
     def _score(self, stream: Stream, bundle: Expr, scores: Array, keys: int) -> None:
@@ -161,8 +192,14 @@ class _Rows:
         def of_keys(table: Array, step: Expr) -> Expr:
             return v.repeat(v.load(table, step * keys), self.bundle)
 
+        biases = self.space.array((stream.capacity * self.bundle,))
+        with when(s.biased), loop(self.bundle) as r:
+            bias = Bias(s.a, self._where(bundle * self.bundle + r))
+            with loop(stream.count) as t:
+                biases[t * self.bundle + r] = bias.of(stream.positions[t])
         with loop(vectors) as step:
-            score, _ = s.score(v.load(scores, step * v.lanes))
+            at = let(step * v.lanes)
+            score, _ = s.score(v.load(scores, at), lambda: v.load(biases, at))
             seen = Bounds(*bounds).hold(
                 of_keys(stream.positions, step), of_keys(stream.labels, step)
             )
@@ -176,7 +213,7 @@ class _Rows:
             total.value += weights
         with when(s.dropping), loop(vectors) as step:
             kept = s.kept(
-                s.dropout(self.origin[0], heads), queries, of_keys(stream.positions, step)
+                s.dropout(self.share.batch, heads), queries, of_keys(stream.positions, step)
             )
             v.store(scores, step * v.lanes, v.load(scores, step * v.lanes) * kept)
         v.store(self.top, (bundle, 0), new)
@@ -186,31 +223,33 @@ class _Rows:
 
     def _close(self, split: Expr) -> None:
         s, v = self.s, self.v
-        with loop(self.count) as row:
+        with loop(self.share.count) as row:
             where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
             parts = [self.total[bundle, place + lane] for lane in range(0, v.lanes, self.bundle)]
             top, total, sums = self.top[bundle, place], sum(parts[1:], parts[0]), self.sums.at(row)
 
             def leave() -> None:
-                v.write_row(s.a.split_sums.at(*where, split), lambda d: v.load(sums, d))
-                softmax = s.a.split_softmax.at(*where, split)
+                v.write_row(
+                    self.share.partial(s.a.split_sums, row).at(split), lambda d: v.load(sums, d)
+                )
+                softmax = self.share.partial(s.a.split_softmax, row).at(split)
                 softmax[TOP], softmax[TOTAL] = top, total
 
             ir.branch(s.a.splits > 1, leave, lambda: s.finish_row(where, sums, top, total))
 
 
-def _merge(s: CpuScoring, where: tuple[Expr, ...]) -> None:
-    v, softmax = s.v, s.a.split_softmax.at(*where)
+def _merge(s: CpuScoring, share: _Share, row: Expr) -> None:
+    v, softmax = s.v, share.partial(s.a.split_softmax, row)
     sums, part = (local((PITCH,), "float32") for _ in range(2))
     top, total = Variable(scoring.LOWEST), Variable(v.splat(0))
     with loop(s.a.splits) as split:
         top.value = maximum(top.value, softmax[split, TOP])
     v.fill_row(sums, s.a.value_size)
     with loop(s.a.splits) as split:
-        share = scoring.decay(v, v.splat(softmax[split, TOP]), v.splat(top.value))
-        total.value = v.fma(share, softmax[split, TOTAL], total.value)
-        v.read_row(part, s.a.split_sums.at(*where, split))
+        decay = scoring.decay(v, v.splat(softmax[split, TOP]), v.splat(top.value))
+        total.value = v.fma(decay, softmax[split, TOTAL], total.value)
+        v.read_row(part, share.partial(s.a.split_sums, row).at(split))
         with loop(steps(s.a.value_size, v.lanes)) as step:
             at = let(step * v.lanes)
-            v.store(sums, at, v.fma(share, v.load(part, at), v.load(sums, at)))
-    s.finish_row(where, sums, top.value, v.first_lane(total.value))
+            v.store(sums, at, v.fma(decay, v.load(part, at), v.load(sums, at)))
+    s.finish_row(share.where(row), sums, top.value, v.first_lane(total.value))

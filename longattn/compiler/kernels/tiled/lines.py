@@ -1,35 +1,62 @@
 """How tiled attention groups the tokens of a head, on either back end.
 
 The tokens of one line see the same kind of others: a line is a residue class of a dilated window,
-or one block of a layout. A tile never mixes lines.
+one block of a layout, or a run of the table `order`. A tile never mixes lines. Its rows count
+through the line's tokens, and for each of them through `fold` heads.
 """
 
-from longattn.compiler.ir import Array, Expr, div, let, maximum, minimum, select, steps
+from dataclasses import dataclass
+
+from longattn.compiler import ir
+from longattn.compiler.ir import Declared, Expr, Variable, div, let, maximum, minimum, select, steps
+
+
+@dataclass(frozen=True)
+class Line:
+    """`count` tokens, in ascending order."""
+
+    a: Declared
+    number: Expr  # Its row of the lists.
+    first: Expr
+    count: Expr
+    dilation: Expr
+
+    def token(self, n: Expr) -> Expr:
+        place = let(self.first + n * self.dilation)
+        return let(ir.read(ir.given(self.a.lines), lambda: self.a.order[place], place))
+
+    def row(self, row: Expr, first_head: Expr) -> tuple[Expr, Expr]:
+        """Return the head and the token of a row."""
+        n, member = ir.unravel(row, self.a.fold)
+        return let(first_head + member), self.token(n)
 
 
 class Lines:
     """The lines of the tokens `[begin, end)`. `block_size` is 0 for a window."""
 
-    def __init__(self, block_size: Expr, dilation: Expr, begin: Expr, end: Expr) -> None:
-        self._listed, self._size = block_size > 0, let(maximum(block_size, 1))
-        self._begin, self._end, self.dilation = begin, end, dilation
+    def __init__(
+        self, a: Declared, block_size: Expr, dilation: Expr, begin: Expr, end: Expr
+    ) -> None:
+        self._a, self._ordered = a, ir.given(a.lines)
+        self._blocked, self._size = block_size > 0, let(maximum(block_size, 1))
+        self._begin, self._end, self._dilation = begin, end, dilation
         blocks, length = steps(end, self._size) - div(begin, self._size), let(end - begin)
-        self.count = let(select(self._listed, blocks, minimum(dilation, length)), "lines")
-        longest = select(self._listed, minimum(self._size, length), steps(length, dilation))
-        self.longest = let(longest, "longest")
+        count = select(self._blocked, blocks, minimum(dilation, length))
+        longest = select(self._blocked, minimum(self._size, length), steps(length, dilation))
+        self.count = let(select(self._ordered, ir.as_index(a.line_count), count), "lines")
+        self.longest = let(select(self._ordered, a.longest, longest), "longest")
 
-    def line(self, number: Expr) -> tuple[Expr, Expr]:
-        """Return a line's first token, and how many it has."""
-        start = let((div(self._begin, self._size) + number) * self._size)
-        first = let(select(self._listed, maximum(start, self._begin), self._begin + number))
-        end = select(self._listed, minimum(start + self._size, self._end), self._end)
-        return first, let(steps(end - first, self.dilation))
-
-
-def listed_blocks(
-    pointers: Array, head: Expr, token: Expr, length: Expr, block_size: Expr
-) -> tuple[Expr, Expr]:
-    """Return the entries that list a token's blocks. A layout has one head, or one for each."""
-    lines = let(steps(length, block_size))
-    line = let(select(pointers.shape[0] > lines + 1, head * lines, 0) + div(token, block_size))
-    return pointers[line], pointers[line + 1]
+    def line(self, batch: Expr, number: Expr, whole: bool = True) -> Line:
+        """Unless `whole`, the table `order` may hold tokens outside `[begin, end)`."""
+        a, block = self._a, let(div(self._begin, self._size) + number)
+        start = let(block * self._size)
+        first = Variable(select(self._blocked, maximum(start, self._begin), self._begin + number))
+        end = Variable(select(self._blocked, minimum(start + self._size, self._end), self._end))
+        with ir.when(self._ordered):
+            first.value, end.value = a.lines[batch, number, 0], a.lines[batch, number, 1]
+            if not whole:
+                first.value = ir.bisect(first.value, end.value, lambda n: a.order[n] < self._begin)
+                end.value = ir.bisect(first.value, end.value, lambda n: a.order[n] < self._end)
+        count = let(steps(end.value - first.value, self._dilation))
+        number = let(select(self._ordered, number, block))
+        return Line(a, number, let(first.value), count, self._dilation)

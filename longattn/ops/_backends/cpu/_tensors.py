@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longattn._spec.signatures.attention import CPU_TIDY
 from longattn.ops._backends.interface import Inputs, empty_output
-from longattn.ops._backends.launch import Arguments
+from longattn.ops._backends.launch import Arguments, launch
 
 _FLOAT32 = torch.empty(0, device="cpu", dtype=torch.float32)  # Its `new_empty` is the quickest.
 
@@ -31,7 +32,6 @@ def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
     """Return all that both forward kernels take, with new results."""
     query, _, value = inputs
     (batch, heads, queries, size), arguments = query.shape, settings.copy()
-    arguments["dilations"] = int_table(settings["dilation"])
     arguments["query"], arguments["key"], arguments["value"] = inputs
     alike = value.shape[3] == size and query.is_contiguous()  # That takes half as long.
     arguments["out"] = torch.empty_like(query) if alike else empty_output(query, value.shape[3])
@@ -39,10 +39,29 @@ def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
     return arguments
 
 
-def for_backward(inputs: Inputs, settings: Arguments) -> tuple[Arguments, list[Tensor]]:
-    """Return all that both backward kernels take, and the float32 gradients among that."""
-    arguments, grads = settings | {"dilations": int_table(settings["dilation"])}, []
+def results(arguments: Arguments, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    return arguments["out"], arguments["lse"]
+
+
+def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
+    """Return all that both backward kernels take, with new float32 gradients."""
+    arguments = settings.copy()
     for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
-        grads.append(empty_output(tensor, tensor.shape[3], torch.float32))
-        arguments[name], arguments[f"grad_{name}"] = tensor, grads[-1]
-    return arguments, grads
+        arguments[name] = tensor
+        arguments[f"grad_{name}"] = empty_output(tensor, tensor.shape[3], torch.float32)
+    return arguments
+
+
+def gradients(arguments: Arguments, inputs: Inputs) -> list[Tensor]:
+    return [arguments["grad_query"], arguments["grad_key"], arguments["grad_value"]]
+
+
+def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Return the `lists` and `indices` of a table's rows. Spare indices are out of range."""
+    rows, words = table.shape[:3], limit // 64 + limit // 64**2 + 3
+    lists, indices = (table.new_empty((*rows, n), dtype=torch.int32) for n in (2, table.shape[3]))
+    tasks = min(rows.numel(), 4 * torch.get_num_threads())
+    marks = table.new_zeros((tasks, words + 8), dtype=torch.int64)  # They share no cache line.
+    arguments = {"table": table, "indices": indices, "lists": lists, "marks": marks, "limit": limit}
+    launch(CPU_TIDY, table, arguments)
+    return lists, indices

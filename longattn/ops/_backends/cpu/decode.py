@@ -1,24 +1,33 @@
-"""Launches attention for a few queries in a window. The last strides must be 1."""
+"""Launches attention for a few queries, which spend their time on reading the keys."""
 
 import torch
-from torch import Tensor
 
-from longattn._spec.signatures.attention import CPU_DECODE, CPU_DECODE_GROUPED, DECODE_SPLIT
-from longattn.ops._backends.cpu._tensors import for_forward
-from longattn.ops._backends.interface import Inputs
+from longattn._spec.signatures import attention as signatures
+from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
 from longattn.ops._backends.launch import Arguments, launch
 
+_FEW_QUERIES = 16  # In a line.
 
-def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    query, _, value = inputs
-    (batch, heads, queries, _), (_, key_heads, keys, size) = query.shape, value.shape
-    arguments, dilation = for_forward(inputs, settings), settings["dilation"]
-    arguments["fold"] = fold = heads // key_heads if len(dilation) == 1 else 1
-    step = min(dilation)
-    reach = min(settings["left"] + settings["right"] + queries, -(-keys // step))
+
+def serves(arguments: Arguments) -> bool:
+    """Say whether a call of tiled attention with no lists is one for these kernels."""
+    queries = arguments["longest"] or arguments["query"].shape[2]
+    return (
+        queries <= _FEW_QUERIES * min(arguments["dilation"])
+        and arguments["key"].stride(3) == 1 == arguments["value"].stride(3)
+        and "cells" not in arguments
+    )
+
+
+def forward(arguments: Arguments) -> None:
+    query, (_, _, keys, size) = arguments["query"], arguments["value"].shape
+    queries, step = arguments["longest"] or query.shape[2], min(arguments["dilation"])
+    reach = min(arguments["left"] + arguments["right"] + query.shape[2], -(-keys // step))
+    if reach > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
+        reach = int((boxes[..., HIGH].amax(2) - boxes[..., LOW].amin(2)).max()) + 1
     if reach > DECODE_SPLIT:
-        shape = batch, heads, queries, -(-reach // DECODE_SPLIT)
+        shape = *query.shape[:2], queries, -(-reach // DECODE_SPLIT)
         arguments["split_sums"] = query.new_empty((*shape, size), dtype=torch.float32)
         arguments["split_softmax"] = query.new_empty((*shape, 2), dtype=torch.float32)
-    launch(CPU_DECODE_GROUPED if fold > 1 or queries > step else CPU_DECODE, query, arguments)
-    return arguments["out"], arguments["lse"]
+    grouped = arguments["fold"] > 1 or queries > step
+    launch(signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE, query, arguments)

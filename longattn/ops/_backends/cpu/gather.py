@@ -1,29 +1,30 @@
 """Launches gather attention. `interface.AttentionLauncher` is the contract."""
 
 import torch
-from torch import Tensor
 
 from longattn._spec.signatures import attention as signatures
-from longattn.ops._backends.cpu._tensors import dense_rows, for_backward, for_forward
-from longattn.ops._backends.interface import Inputs
+from longattn.ops._backends.cpu._tensors import dense_rows
+from longattn.ops._backends.interface import bias_rows
 from longattn.ops._backends.launch import Arguments, launch
 
+_BIAS_ROWS = 64  # The most runs of queries that may add to a bias's gradient side by side.
 
-def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    query, key, value = inputs
-    grouped = query.shape[1] != key.shape[1]
+
+def forward(arguments: Arguments) -> None:
+    grouped = arguments["fold"] > 1
     signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.GATHER_FORWARD
-    arguments = for_forward((query, dense_rows(key), dense_rows(value)), settings)
-    launch(signature, query, arguments)
-    return arguments["out"], arguments["lse"]
+    arguments["key"], arguments["value"] = map(dense_rows, (arguments["key"], arguments["value"]))
+    launch(signature, arguments["query"], arguments)
 
 
-def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
-    arguments, grads = for_backward(inputs, settings)
-    arguments |= {x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")}
+def backward(arguments: Arguments) -> None:
+    own = arguments | {x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")}
     # One pass is the quicker way while whole heads keep two thirds of the threads busy.
-    heads, threads = inputs[1].shape[:2].numel(), torch.get_num_threads()
-    arguments["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
-    arguments["delta"] = torch.empty_like(settings["lse"])
-    launch(signatures.CPU_GATHER_BACKWARD, inputs[0], arguments)
-    return grads
+    heads, threads = own["key"].shape[:2].numel(), torch.get_num_threads()
+    own["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
+    if not own["one_pass"]:
+        by_key = own["by_key"]()
+        own |= {f"transposed_{name}": by_key[name] for name in ("lists", "indices")}
+    own["delta"] = torch.empty_like(own["lse"])
+    with bias_rows(own, min(own["query"].shape[2], _BIAS_ROWS)) as shared:
+        launch(signatures.CPU_GATHER_BACKWARD, own["query"], shared)

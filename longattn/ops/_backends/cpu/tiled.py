@@ -6,51 +6,79 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import CPU_TILED_BACKWARD, CPU_TILED_FORWARD
+from longattn._spec.signatures.attention import CPU_TILED_BACKWARD, CPU_TILED_FORWARD, HIGH, LOW
+from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule
-from longattn.ops._backends.cpu._tensors import constant, for_backward, for_forward
-from longattn.ops._backends.interface import Inputs, empty_carry
+from longattn.ops._backends.cpu._tensors import constant, int_table
+from longattn.ops._backends.interface import bias_rows
 from longattn.ops._backends.launch import Arguments, launch
+from longattn.runtime import _loader
 
-#: With no more queries than this in a residue class, reading the keys takes most of the time.
-_FEW_QUERIES = 16
 _TASKS_PER_THREAD = 4
 
 
-def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    query, key, value = inputs
-    batch, heads, queries, _ = query.shape
-    few = queries <= _FEW_QUERIES * min(settings["dilation"])
-    if settings["block_size"]:
-        share = MAX_LENGTH  # A line's chunks depend on its first query: keep stretches fixed.
-    elif few and key.stride(3) == 1 == value.stride(3):
-        return decode.forward(inputs, settings)
+def forward(arguments: Arguments) -> None:
+    query, arguments["dilations"] = arguments["query"], int_table(arguments["dilation"])
+    if "lists" in arguments:
+        arguments["share"] = MAX_LENGTH  # Chunks depend on a stretch's first key: keep it fixed.
+    elif arguments["inference"] and decode.serves(arguments):
+        decode.forward(arguments)
+        return
     else:
-        share = 1 + (batch * heads * queries - 1) // (_TASKS_PER_THREAD * torch.get_num_threads())
-    arguments = for_forward(inputs, settings)
-    arguments["share"] = share
-    launch(CPU_TILED_FORWARD, query, arguments)
-    return arguments["out"], arguments["lse"]
+        rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
+        arguments["share"] = -(-rows // tasks)
+    if "seed" in arguments:
+        arguments["fold"] = 1
+    launch(CPU_TILED_FORWARD, query, arguments, _suffix(query))
 
 
-def start(inputs: Inputs, settings: Arguments) -> Arguments:
-    carry = empty_carry(inputs[0], inputs[2].shape[3])
-    forward(inputs, settings | carry | {"suspend": 1})
-    return carry
+def backward(arguments: Arguments) -> None:
+    query, dilation = arguments["query"], arguments["dilation"]
+    arguments["dilations"] = int_table(dilation)
+    if "seed" in arguments:
+        arguments["fold"] = 1
+    (batch, key_heads, keys, _), step = arguments["key"].shape, max(dilation)
+    sizes = batch * key_heads, query.shape[2], keys
+    phases = _phases(*sizes, *_reach(arguments, step), step, arguments["adding"])
+    if "grad_bias" not in arguments:
+        _run(arguments, phases)
+        return
+    with bias_rows(arguments, max(map(len, phases))) as shared:  # A row for each portion.
+        _run(shared, phases)
 
 
-def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
-    query, key, _ = inputs
-    arguments, grads = for_backward(inputs, settings)
-    (batch, key_heads, keys, _), step = key.shape, max(settings["dilation"])
-    reach = (settings["q_offset"] + side * step for side in (-settings["left"], settings["right"]))
-    for portions in _phases(batch * key_heads, query.shape[2], keys, *reach, step):
+def _run(arguments: Arguments, phases: list[Tensor]) -> None:
+    for portions in phases:
         arguments["portions"] = portions
-        launch(CPU_TILED_BACKWARD, query, arguments)
-    return grads
+        launch(CPU_TILED_BACKWARD, arguments["query"], arguments, _suffix(arguments["query"]))
+
+
+def _suffix(query: Tensor) -> str:
+    return PACKED if query.dtype == torch.bfloat16 and has_extension() else ""
+
+
+@functools.cache
+def has_extension() -> bool:
+    """Say whether the processor's own bfloat16 products are to be used."""
+    manifest = _loader.read_manifest(_loader.kernel_folder())
+    return _loader.choose_cpu_target(manifest).extension is not None
+
+
+def _reach(arguments: Arguments, step: int) -> tuple[int, int]:
+    if (boxes := arguments.get("boxes")) is None:
+        offset = arguments["q_offset"]
+        return offset - arguments["left"] * step, offset + arguments["right"] * step
+    own = torch.arange(boxes.shape[2], device="cpu")[:, None]
+    low, high, never = boxes[..., LOW] - own, boxes[..., HIGH] - own, boxes[..., HIGH] < 0
+    first = int(low.masked_fill(never, MAX_LENGTH).min())
+    return first, max(first, int(high.masked_fill(never, -MAX_LENGTH).max()))
 
 
 @functools.lru_cache(maxsize=256)
-def _phases(heads: int, queries: int, keys: int, first: int, last: int, step: int) -> list[Tensor]:
+def _phases(
+    heads: int, queries: int, keys: int, first: int, last: int, step: int, adding: int
+) -> list[Tensor]:
     phases = schedule.phases(heads, queries, keys, schedule.Reach(first, last), step)
+    if adding:
+        phases = [[x._replace(clear_end=0, fresh=False) for x in phase] for phase in phases]
     return [constant(portions, torch.int64) for portions in phases]

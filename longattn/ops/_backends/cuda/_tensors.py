@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from longattn._spec.signatures import GRAIN_BYTES
-from longattn.ops._backends.interface import Inputs, empty_output
+from longattn.ops._backends.interface import Inputs, bias_rows, empty_output
 from longattn.ops._backends.launch import Arguments
+from longattn.ops._compressed import spans
 
 _MAX_ROW_STRIDE_BYTES = 2**32 - 1
+_BIAS_CELLS_PER_QUERY, _LEAST_BIAS_CELLS = 320, 2**24
 
 
 def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
@@ -34,14 +36,42 @@ def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
     return arguments
 
 
-def trimmed(result: Tensor, like: Tensor, size: int) -> Tensor:
-    """Drop the padding that made rows whole vectors, and sum surplus heads into `like`'s."""
-    heads = like.shape[1]
-    if result.shape[1] != heads:
-        result = result.unflatten(1, (heads, -1)).sum(2, dtype=torch.float32)
-    elif result.shape[3] == size:
-        return result
-    return empty_output(like, size).copy_(result[..., :size])
+def results(arguments: Arguments, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    return _trimmed(arguments["out"], inputs[0], inputs[2].shape[3]), arguments["lse"]
+
+
+def gradients(arguments: Arguments, inputs: Inputs) -> list[Tensor]:
+    grads = (arguments[name] for name in ("grad_query", "grad_key", "grad_value"))
+    return [_trimmed(grad, x, x.shape[3]) for grad, x in zip(grads, inputs, strict=True)]
+
+
+def _trimmed(result: Tensor, like: Tensor, size: int) -> Tensor:
+    """Drop the padding that made rows whole vectors."""
+    return result if result.shape[3] == size else empty_output(like, size).copy_(result[..., :size])
+
+
+def widest(arguments: Arguments) -> int:
+    return max(arguments["key"].shape[3], arguments["value"].shape[3])
+
+
+def waves(arguments: Arguments) -> Iterator[Arguments]:
+    """Yield the arguments for as many queries at a time as have room for rows of `grad_bias`."""
+    (batch, heads, queries, _), total = arguments["query"].shape, arguments.get("grad_bias")
+    count = queries
+    if total is not None and total.shape[2] != queries:
+        room = max(_BIAS_CELLS_PER_QUERY * queries, _LEAST_BIAS_CELLS // (batch * heads))
+        count = min(max(room // total.shape[3], 1), queries)
+    for first in range(0, queries, count):
+        with bias_rows(arguments, count) as wave:
+            yield wave | {"first_query": first}
+
+
+def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Return the `lists` and `indices` of a table's rows. Spare indices are out of range."""
+    indices = table.masked_fill((table < 0) | (table >= limit), limit).int().sort().values
+    indices[..., 1:].masked_fill_(indices[..., 1:] == indices[..., :-1], limit)
+    indices = indices.sort().values.contiguous()
+    return spans((indices < limit).sum(3), table.shape[3]), indices
 
 
 def vector_rows(tensor: Tensor) -> Tensor:

@@ -1,24 +1,25 @@
 """Launches gather attention on CUDA. `interface.AttentionLauncher` is the contract."""
 
 import torch
-from torch import Tensor
 
+from longattn._spec.signatures import Signature
 from longattn._spec.signatures import attention as signatures
-from longattn.ops._backends.cuda._tensors import for_backward, for_forward, trimmed
-from longattn.ops._backends.interface import Inputs
+from longattn.ops._backends.cuda._tensors import waves, widest
 from longattn.ops._backends.launch import Arguments, launch
 
 
-def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    query, arguments = inputs[0], for_forward(inputs, settings)
-    launch(signatures.GATHER_FORWARD, query, arguments)
-    return trimmed(arguments["out"], query, inputs[2].shape[3]), arguments["lse"]
+def forward(arguments: Arguments) -> None:
+    _run(signatures.GATHER_FORWARD, arguments)
 
 
-def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
-    query, arguments = inputs[0], for_backward(inputs, settings)
-    arguments["delta"] = torch.empty_like(settings["lse"])
-    launch(signatures.CUDA_GATHER_BACKWARD_QUERIES, query, arguments)
-    launch(signatures.CUDA_GATHER_BACKWARD_KEYS, query, arguments)
-    grads = (arguments[name] for name in ("grad_query", "grad_key", "grad_value"))
-    return [trimmed(grad, x, x.shape[3]) for grad, x in zip(grads, inputs, strict=True)]
+def backward(arguments: Arguments) -> None:
+    own, by_key = arguments | {"delta": torch.empty_like(arguments["lse"])}, arguments["by_key"]()
+    for wave in waves(own):
+        _run(signatures.CUDA_GATHER_BACKWARD_QUERIES, wave)
+    own |= {f"transposed_{name}": by_key[name] for name in ("lists", "indices")}
+    _run(signatures.CUDA_GATHER_BACKWARD_KEYS, own)
+
+
+def _run(signature: Signature, arguments: Arguments) -> None:
+    wide = widest(arguments) > signatures.CUDA_TILED_SIZES[-1]
+    launch(signature, arguments["query"], arguments, "_wide" * wide)

@@ -1,53 +1,103 @@
 """Launches tiled attention on CUDA. `interface.AttentionLauncher` is the contract."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
+from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures import Signature
 from longattn._spec.signatures import attention as signatures
-from longattn.ops._backends.cuda._tensors import for_backward, for_forward, runs, trimmed
-from longattn.ops._backends.interface import Inputs, empty_carry
+from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW
+from longattn.ops._backends.cuda._tensors import runs, waves, widest
+from longattn.ops._backends.interface import line_sizes
 from longattn.ops._backends.launch import Arguments, launch
 
-
-def forward(inputs: Inputs, settings: Arguments) -> tuple[Tensor, Tensor]:
-    arguments = for_forward(inputs, settings)
-    _run(signatures.CUDA_TILED_FORWARD, arguments, settings["dilation"], inputs[0].shape[1])
-    return trimmed(arguments["out"], inputs[0], inputs[2].shape[3]), arguments["lse"]
-
-
-def start(inputs: Inputs, settings: Arguments) -> Arguments:
-    arguments = for_forward(inputs, settings | {"suspend": 1})
-    carry = empty_carry(inputs[0], arguments["out"].shape[3])
-    _run(signatures.CUDA_TILED_FORWARD, arguments | carry, settings["dilation"], inputs[0].shape[1])
-    return carry
+#: A launch aims for two blocks on each of an H100's multiprocessors. The number is the same for
+#: every GPU, so the bits do not depend on it.
+_BLOCKS = 264
+_FEWEST_COLUMNS = 128  # Of a split.
 
 
-def backward(inputs: Inputs, settings: Arguments) -> list[Tensor]:
-    query, key, _ = inputs
-    heads, dilation, group = query.shape[1], settings["dilation"], query.shape[1] // key.shape[1]
-    arguments = for_backward(inputs, settings)
-    arguments["statistics"] = settings["lse"].new_empty((*query.shape[:3], 2))
-    launch(signatures.CUDA_TILED_STATISTICS, query, arguments)
-    _run(signatures.CUDA_TILED_BACKWARD_QUERY, arguments, dilation, heads)
+def forward(arguments: Arguments) -> None:
+    for run in _by_queries(arguments):
+        _run(signatures.CUDA_TILED_FORWARD, run, ["out"], arguments["key"].shape[2])
 
+
+def backward(arguments: Arguments) -> None:
+    query, key, dilation = arguments["query"], arguments["key"], arguments["dilation"]
+    (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+    own = arguments | {"statistics": arguments["lse"].new_empty((batch, heads, queries, 2))}
+    launch(signatures.CUDA_TILED_STATISTICS, query, own)
+    for run in _by_queries(own):
+        _run(signatures.CUDA_TILED_BACKWARD_QUERY, run, ["grad_query"], keys)
+    for wave in waves(own) if "grad_bias" in own else ():
+        for run in _by_queries(wave):
+            launch(signatures.CUDA_TILED_BACKWARD_BIAS, query, run)
+
+    if "by_key" in own:
+        own = {name: x for name, x in own.items() if name not in _SIDE} | own["by_key"]()
+    if "boxes" in own:
+        own["hulls"] = _hulls(own["boxes"], keys)
     # Query heads with different dilations tile the keys differently, so no block can sum them.
-    if all(step == dilation[head - head % group] for head, step in enumerate(dilation)):
-        heads, dilation = key.shape[1], dilation[::group]
-    else:
-        for name in "grad_key", "grad_value":
-            arguments[name] = key.new_empty((len(key), heads, *arguments[name].shape[2:]))
-    _run(signatures.CUDA_TILED_BACKWARD_KEY, arguments, dilation, heads)
-    grads = (arguments[name] for name in ("grad_query", "grad_key", "grad_value"))
-    return [trimmed(grad, x, x.shape[3]) for grad, x in zip(grads, inputs, strict=True)]
+    names, group = ["grad_key", "grad_value"], heads // key_heads
+    apart = any(step != dilation[head - head % group] for head, step in enumerate(dilation))
+    for name in names if apart else ():
+        own[name] = key.new_empty((batch, heads, *own[name].shape[2:]))
+    for run in _runs(own, *((dilation, heads) if apart else (dilation[::group], key_heads)), 1):
+        _run(signatures.CUDA_TILED_BACKWARD_KEY, run, names, queries)
+    for name in names if apart else ():
+        arguments[name].copy_(own[name].unflatten(1, (key_heads, -1)).sum(2, dtype=torch.float32))
 
 
-def _run(signature: Signature, arguments: Arguments, dilation: Sequence[int], heads: int) -> None:
-    """Launch one kernel for each run of result heads that have the same dilation."""
-    key = arguments["key"]
-    widest = max(key.shape[3], arguments["value"].shape[3])
-    size = next(size for size in signatures.CUDA_TILED_SIZES if size >= widest)
+_SIDE = "lists", "indices", "lines", "order"
+
+
+def _by_queries(arguments: Arguments) -> Iterator[Arguments]:
+    (_, heads, queries, _), fold = arguments["query"].shape, arguments["fold"]
+    fold = 1 if "seed" in arguments or queries * fold > MAX_LENGTH else fold
+    return _runs(arguments, arguments["dilation"], heads, fold)
+
+
+def _runs(
+    arguments: Arguments, dilation: Sequence[int], heads: int, fold: int
+) -> Iterator[Arguments]:
+    """Yield a launch's arguments for each run of result heads that have the same dilation."""
     for first, count, step in runs(dilation, heads):
-        run = {"first_head": first, "head_count": count, "dilation": step}
-        launch(signature, key, arguments | run, f"_{size}")
+        run = {"first_head": first, "unit_count": count // fold, "dilation": step}
+        yield arguments | run | {"fold": fold, "spread": 1}
+
+
+def _run(signature: Signature, run: Arguments, results: list[str], others: int) -> None:
+    """Launch, with the `others` split if there would be few blocks, and merge the splits."""
+    first = run[results[0]]
+    lines, longest = line_sizes(run, first.shape[2], run["dilation"])
+    lines, rows = len(first) * run["unit_count"] * lines, longest * run["fold"]
+    columns = min(run["left"] + run["right"] + CUDA_SPLIT_ROWS, others // run["dilation"])
+    spread = min(-(-_BLOCKS // lines), columns // _FEWEST_COLUMNS)
+    fewest = 1 if "lines" in run else -(-rows // CUDA_SPLIT_ROWS)  # Of a line's blocks.
+    size = next((x for x in signatures.CUDA_TILED_SIZES if x >= widest(run)), "wide")
+    if spread < 2 * fewest or run["suspend"]:
+        launch(signature, first, run, f"_{size}")
+        return
+    slots, run["spread"] = lines * spread * min(rows, CUDA_SPLIT_ROWS), spread
+    sums = [first.new_empty((slots, run[x].shape[3]), dtype=torch.float32) for x in results]
+    if results == ["out"]:
+        run["split_softmax"] = sums[0].new_empty((slots, 2))
+    launch(
+        signature, first, run | {"split_sums": sums[0], "split_value_sums": sums[-1]}, f"_{size}"
+    )
+    if results != ["out"]:
+        del run["lse"]
+    for name, parts in zip(results, sums, strict=True):
+        launch(signatures.CUDA_TILED_MERGE, first, run | {"result": run[name], "split_sums": parts})
+
+
+def _hulls(boxes: Tensor, keys: int) -> Tensor:
+    """For each key and lap, return the first and the last query whose box could hold it."""
+    own = (boxes[:1] if boxes.stride(0) == 0 else boxes).transpose(2, 3)
+    reached, kept = own[..., HIGH].cummax(3).values, own[..., LOW].flip(3).cummin(3).values.flip(3)
+    each = torch.arange(keys, dtype=torch.int32, device=boxes.device).repeat(*own.shape[:3], 1)
+    first = torch.searchsorted(reached.contiguous(), each, out_int32=True)
+    last = torch.searchsorted(kept.contiguous(), each, out_int32=True, right=True) - 1
+    return torch.stack([first, last], -1).transpose(2, 3).expand(len(boxes), -1, -1, -1, -1)

@@ -13,30 +13,39 @@ from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.gather.cpu.neighbours import Entries, Neighbours
+from longattn.compiler.scoring import Bias
 
 _RUN = 64  # Tokens per task.
 _AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
 def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
-    """Return the forward kernel. `heads` query heads of one group read each key once."""
+    """Return the forward kernel. `heads` query heads of one unit read each key once."""
     with Function(name) as function:
         s = CpuScoring(function, GATHER_FORWARD, dtype, Vectors(target))
-        bundles = let(steps(s.group, heads))
-        with _runs(s.a.batch, s.a.key_heads * bundles, s.a.queries) as (batch, bundle, run):
-            key_head, bundle = unravel(bundle, bundles)
-            # Spare members of a group's last bundle repeat its last head.
-            places = (ir.minimum(bundle * heads + n, s.group - 1) for n in range(heads))
-            members = [let(key_head * s.group + place) for place in places]
+        a = s.a
+        bundles, units = let(steps(a.fold, heads)), let(ir.div(a.heads, a.fold))
+        with _runs(a.batch, units * bundles, a.queries) as (batch, bundle, run):
+            unit, bundle = unravel(bundle, bundles)
+            key_head = let(ir.div(unit * a.fold, s.group))
+            # Spare members of a unit's last bundle repeat its last head.
+            places = (ir.minimum(bundle * heads + n, a.fold - 1) for n in range(heads))
+            members = [let(unit * a.fold + place) for place in places]
             space = Workspace()
             keys = Neighbours(s, space, heads=heads, **tile)
+            lists = s.of_head(a.lists, batch, members[0])
             with loop(*run) as i:
-                _attend(keys, space, (batch, key_head), members, i)
+                _attend(keys, space, lists, (batch, key_head), members, i)
     return function.result
 
 
 def _attend(
-    keys: Neighbours, space: Workspace, shared: tuple[Expr, Expr], heads: list[Expr], i: Expr
+    keys: Neighbours,
+    space: Workspace,
+    lists: Array,
+    shared: tuple[Expr, Expr],
+    heads: list[Expr],
+    i: Expr,
 ) -> None:
     """Compute one query's results for some heads with the same (batch, key head)."""
     v, s, batch = keys.v, keys.scoring, shared[0]
@@ -52,11 +61,13 @@ def _attend(
         _prefetch_own((batch, head, i), s.a.query, s.a.out)
     _prefetch_next_head(s, shared, i)
     key_rows, value_rows = s.key_rows(*shared)
-    with _keys_of(keys, batch, i):
+    with _keys_of(keys, lists, (batch, heads[0], i)):
         keys.dots(scores, queries, key_rows)
-        decays = [
-            _update_softmax(keys, x, *each) for x, each in zip(scores, softmaxes, strict=True)
-        ]
+        decays = []
+        for head, row, softmax in zip(heads, scores, softmaxes, strict=True):
+            with when(s.biased):
+                keys.fetch_biases(Bias(s.a, (batch, head, i)).of)
+            decays.append(_update_softmax(keys, row, *softmax))
         with when(s.dropping), keys.vectors() as t:
             pair = ir.cast(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
@@ -77,14 +88,19 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
     with Function(name) as function:
         s = CpuScoring(function, CPU_GATHER_BACKWARD, dtype, Vectors(target))
         a, v, one_pass = s.a, s.v, s.a.one_pass != 0
-        size = let(ir.select(one_pass, a.queries, _RUN))
+        # The queries of one run may share a row of `grad_bias`.
+        rows = ir.select(ir.given(a.grad_bias), a.bias_rows, a.queries)
+        length = let(steps(steps(a.queries, ir.maximum(rows, 1)), _RUN) * _RUN)
+        size = let(ir.select(one_pass, a.queries, length))
         with _runs(a.batch, a.key_heads, a.queries, size) as (batch, shared, run):
             token = _Backward(s, tile)
             for grad in a.grad_key, a.grad_value:
                 with when(one_pass), loop(a.keys) as j:
                     v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
-            with loop(shared * s.group, (shared + 1) * s.group) as head, loop(*run) as i:
-                token.query(batch, head, i, one_pass)
+            with loop(shared * s.group, (shared + 1) * s.group) as head:
+                lists = s.of_head(a.lists, batch, head)
+                with loop(*run) as i:
+                    token.query((batch, head, i), lists, length, one_pass)
         with when(ir.negate(one_pass)), _runs(a.batch, a.key_heads, a.keys) as (batch, head, run):
             token = _Backward(s, tile)
             with loop(*run) as j:
@@ -103,11 +119,27 @@ def _runs(
         yield b, h, (run * size, ir.minimum((run + 1) * size, length))
 
 
-def _keys_of(keys: Neighbours, batch: Expr, i: Expr) -> Any:
-    """Loop over the chunks of keys that a query sees."""
-    s, filters = keys.scoring, ir.any_of(keys.scoring.masked, keys.scoring.packed)
-    begin, end = (let(index(s.a.pointers[i + n])) for n in range(2))
-    return keys.each(Entries(s.a.indices, begin, end, filters, lambda j: s.allows(batch, i, j)))
+def _keys_of(keys: Neighbours, lists: Array, where: tuple[Expr, Expr, Expr]) -> Any:
+    """Loop over the chunks of keys that a query sees. Only documents hide a list's start."""
+    s, a = keys.scoring, keys.scoring.a
+    row, size = lists.at(_block(where[2], a.block_size)), a.listed_size
+    begin, end, length = let(index(row[0])), Variable(index(row[1])), Variable(a.keys)
+    with when(s.hides):
+        length.value = s.bounds(where, 1).high + 1
+        end.value = ir.bisect(begin, end.value, lambda n: a.indices[n] * size < length.value)
+
+    def keeps(j: Expr) -> Expr:
+        real = index(s.is_real(where[0], j))
+        return ir.read(s.packed, lambda: s.allows(where, j), real) != 0
+
+    filters = ir.any_of(s.masked, s.packed)
+    return keys.each(
+        Entries(a.indices, begin, let(end.value), size, let(length.value), filters, keeps)
+    )
+
+
+def _block(token: Expr, size: Expr) -> Expr:
+    return let(ir.read(size > 1, lambda: ir.div(token, size), token))
 
 
 def _update_softmax(keys: Neighbours, row: Array, top: Variable, total: Variable) -> Expr:
@@ -146,12 +178,12 @@ class _Backward:
         self.s, self.a, self.v, space = s, s.a, s.v, Workspace()
         self.others = Neighbours(s, space, **tile)
         self.rows = [space.array((PITCH,)) for _ in range(4)]
-        self.weights, self.grad_scores, self.lses, self.deltas = (
-            self.others.array() for _ in range(4)
+        self.weights, self.grad_scores, self.grad_biases, self.lses, self.deltas = (
+            self.others.array() for _ in range(5)
         )
 
-    def query(self, batch: Expr, head: Expr, i: Expr, scatter: Expr) -> None:
-        a, v, keys, where = self.a, self.v, self.others, (batch, head, i)
+    def query(self, where: tuple[Expr, Expr, Expr], lists: Array, run: Expr, scatter: Expr) -> None:
+        a, v, keys, (batch, head, i) = self.a, self.v, self.others, where
         query, grad_out, out, grad_query = self.rows
         shared, lse = (batch, let(ir.div(head, self.s.group))), let(a.lse[where])
         key_rows, value_rows = self.s.key_rows(*shared)
@@ -163,7 +195,9 @@ class _Backward:
                 v.read_row(row, tensor.at(*where))
             a.delta[where] = delta = scoring.delta(a, where, v.dot(out, grad_out, a.value_size))
             dropout = self.s.dropout(batch, head)
-            with _keys_of(keys, batch, i):
+            with _keys_of(keys, lists, where):
+                with when(self.s.biased):
+                    keys.fetch_biases(Bias(a, where).of)
                 keys.dots([self.weights], [query], key_rows)
                 keys.dots([self.grad_scores], [grad_out], value_rows)
                 with when(scatter), loop(keys.count) as t:
@@ -172,6 +206,11 @@ class _Backward:
                 with keys.vectors() as t:
                     kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
                     self._differentiate(t, lse, delta, kept)
+                with when(ir.given(a.grad_bias)):
+                    bias, total = Bias(a, where), self.s.bias_row(where, ir.div(i, run))
+                    with loop(keys.count) as t:
+                        j = let(keys.positions[t])
+                        total[bias.index(j)] += self.grad_biases[t] * bias.factor(j)
                 keys.combine([grad_query], [self.grad_scores], key_rows)
                 with when(scatter):
                     keys.scatter(a.grad_key.at(*shared), self.grad_scores, query)
@@ -187,15 +226,21 @@ class _Backward:
         for row, rows in zip((key, value), s.key_rows(batch, key_head), strict=True):
             v.read_row(row, rows.at(j))
             rows.prefetch(j + _AHEAD, level=1)
-        linked = ir.all_of(j + 1 < a.transposed_bounds, s.is_real(batch, j))
+        block = _block(j, a.listed_size)
+        linked = ir.all_of(block < a.transposed_list_rows, s.is_real(batch, j))
         with when(linked), loop(key_head * s.group, (key_head + 1) * s.group) as head:
 
             def keeps(i: Expr) -> Expr:
-                return s.allows(batch, i, j, ir.negate(scoring.is_off(a.lse[batch, head, i])))
+                return s.allows(
+                    (batch, head, i), j, ir.negate(scoring.is_off(a.lse[batch, head, i]))
+                )
 
-            begin, end = (let(index(a.transposed_pointers[j + n])) for n in range(2))
+            own = s.of_head(a.transposed_lists, batch, head).at(block)
+            span = *(let(index(own[n])) for n in range(2)), a.block_size, a.queries
             dropout = s.dropout(batch, head)
-            with queries.each(Entries(a.transposed_indices, begin, end, ir.const(True), keeps)):
+            with queries.each(Entries(a.transposed_indices, *span, ir.const(True), keeps)):
+                with when(s.biased):
+                    queries.fetch_biases(lambda i: Bias(a, (batch, head, i)).of(j))
                 rows, grad_outs = a.query.at(batch, head), a.grad_out.at(batch, head)
                 queries.dots([self.weights], [key], rows)
                 queries.dots([self.grad_scores], [value], grad_outs)
@@ -216,5 +261,6 @@ class _Backward:
         score, slope = self.others.score(self.weights, t)
         weight = scoring.final_weight(v, score, lse)
         grad = scoring.score_gradient(weight, let(v.load(self.grad_scores, t) * kept), delta)
+        v.store(self.grad_biases, t, grad := let(grad))
         v.store(self.grad_scores, t, grad * self.s.scale(slope))
         v.store(self.weights, t, weight * kept)

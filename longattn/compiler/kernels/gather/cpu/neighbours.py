@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from longattn.compiler import ir
-from longattn.compiler.cpu.program import Array, Workspace
+from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
 
@@ -20,11 +20,13 @@ _AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
 
 @dataclass(frozen=True)
 class Entries:
-    """The entries `[begin, end)` of a list."""
+    """The entries `[begin, end)` of a list. Each names `size` tokens, below `length`."""
 
     indices: Array
     begin: Expr
     end: Expr
+    size: Expr
+    length: Expr
     filters: Expr  # If false, `keeps` always holds.
     keeps: Callable[[Expr], Expr]  # Of a position.
 
@@ -39,7 +41,7 @@ class Neighbours:
         self.scoring, self.v, self._space = scoring, scoring.v, space
         self._rows, self._vectors = rows, vectors
         self._capacity = _CHUNK + max(rows, self.v.lanes)
-        self.positions = self.array("int32")
+        self.positions, self.biases = self.array("int32"), self.array()
         self._partial = [space.array((self._capacity, self.v.lanes)) for _ in range(heads)]
 
     def array(self, dtype: str = "float32") -> Array:
@@ -50,23 +52,28 @@ class Neighbours:
     def each(self, entries: Entries) -> Iterator[None]:
         """Loop over chunks of the neighbours that are kept."""
         v, self._entries = self.v, entries
-        with loop(steps(ir.maximum(entries.end - entries.begin, 0), _CHUNK)) as step:
-            count, start = Variable(0), let(entries.begin + step * _CHUNK)
-            stop = let(ir.minimum(start + _CHUNK, entries.end))
+        total = let(ir.maximum(entries.end - entries.begin, 0) * entries.size)
+        entry, offset = Variable(entries.begin), Variable(0)
+        with loop(steps(total, _CHUNK)) as step:
+            count, start = Variable(0), let(entry.value)
+            taken = let(ir.minimum(total - step * _CHUNK, _CHUNK))
 
             def filtered() -> None:
-                with loop(start, stop) as entry:
-                    found = let(entries.indices[entry])
-                    append(self.positions, count, found, entries.keeps(found))
+                with loop(taken):
+                    found = let(entries.indices[entry.value] * entries.size + offset.value)
+                    offset.value = ir.select(offset.value + 1 < entries.size, offset.value + 1, 0)
+                    entry.value += index(ir.equal(offset.value, 0))
+                    with when(found < entries.length):
+                        append(self.positions, count, found, entries.keeps(found))
 
             def whole() -> None:
-                count.value = stop - start
+                count.value, entry.value = taken, start + taken
                 v.along(
-                    let(stop - start),
+                    taken,
                     lambda t, n: v.store(self.positions, t, v.load(entries.indices, start + t, n)),
                 )
 
-            branch(entries.filters, filtered, whole)
+            branch(ir.any_of(entries.filters, entries.size > 1), filtered, whole)
             self.count, self._start = let(count.value), start
             with when(self.count > 0):
                 # Groups run past the last neighbour, where they read the first one again.
@@ -81,9 +88,14 @@ class Neighbours:
         with loop(steps(self.count, self.v.lanes)) as step:
             yield let(step * self.v.lanes)
 
+    def fetch_biases(self, bias: Callable[[Expr], Expr]) -> None:
+        """Ready `score` for a row, given the bias for a neighbour's position."""
+        with loop(self.count) as t:
+            self.biases[t] = bias(let(index(self.positions[t])))
+
     def score(self, row: Array, t: Expr) -> tuple[Expr, Expr]:
         """Return the scores of a vector of products, and their slopes. Spare lanes get -inf."""
-        score, slope = self.scoring.score(self.v.load(row, t))
+        score, slope = self.scoring.score(self.v.load(row, t), lambda: self.v.load(self.biases, t))
         return let(
             ir.select(self.v.ramp(t) < ir.cast(self.count, "int32"), score, -math.inf)
         ), slope
@@ -104,7 +116,8 @@ class Neighbours:
     def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
         """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
         indices, ahead = self._entries.indices, self._start + _AHEAD
-        with loop(ahead + first, ir.minimum(ahead + last, indices.shape[0])) as entry:
+        end = ir.select(self._entries.size > 1, 0, ir.minimum(ahead + last, indices.shape[0]))
+        with loop(ahead + first, end) as entry:  # The processor foresees the rows of a block.
             others.prefetch(indices[entry], level=1)
 
     def scatter(self, others: Array, weights: Array, own: Array) -> None:

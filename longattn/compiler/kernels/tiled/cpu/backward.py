@@ -13,7 +13,7 @@ from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, Function, Workspace, tasks
 from longattn.compiler.ir import Expr, branch, let, loop, steps, when
-from longattn.compiler.isa.vector_cores import cores_for
+from longattn.compiler.isa.cpu_cores import cores_for
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
@@ -25,11 +25,12 @@ def generate(
     name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, chunk: int, block: int
 ) -> Any:
     """Return the kernel for one phase."""
-    cores = cores_for(target, dtype, rows, vectors)
+    cores = cores_for(target, rows, vectors)
     with Function(name) as function:
         tiling = Tiling(
             CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v), cores, chunk, block
         )
+        cores.declare()
         a, v, group = tiling.scoring.a, cores.v, tiling.scoring.group
 
         with tasks(a.batch * a.key_heads * a.count) as task:
@@ -41,26 +42,27 @@ def generate(
             for grad in (a.grad_key, a.grad_value):
                 with loop(clear_begin, clear_end) as key:
                     v.write_row(grad.at(batch, key_head, key), lambda d: v.splat(0))
-            with loop(key_head * group, (key_head + 1) * group) as head:
-                lines = Lines(a.block_size, tiling.scoring.dilation(head), begin, end)
-                with loop(lines.count) as line:
-                    first, count = lines.line(line)
-                    with loop(steps(count, tiling.longest)) as part:
-                        start = let(first + part * tiling.longest * lines.dilation)
-                        size = let(ir.minimum(count - part * tiling.longest, tiling.longest))
-                        queries, keys = (start, size, lines.dilation), (key_begin, key_end)
-                        stretch = Stretch(tiling, space, (batch, head), queries, keys)
-                        _Backward(stretch, fresh != 0).run()
+            with loop(ir.div(group, a.fold)) as unit:
+                head = batch, let(key_head * group + unit * a.fold)
+                lines = Lines(a, a.block_size, tiling.scoring.dilation(head[1]), begin, end)
+                with loop(lines.count) as number:
+                    line = lines.line(batch, number, whole=False)
+                    with loop(steps(line.count * a.fold, tiling.longest)) as part:
+                        first = let(part * tiling.longest)
+                        own = first, let(ir.minimum(line.count * a.fold - first, tiling.longest))
+                        stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
+                        _Backward(stretch, portion, fresh != 0).run()
     return function.result
 
 
 class _Backward(Sweep):
     """One stretch's inputs and running sums."""
 
-    def __init__(self, stretch: Stretch, fresh: Expr) -> None:
+    def __init__(self, stretch: Stretch, portion: Expr, fresh: Expr) -> None:
         """If `fresh`, no earlier phase has written the gradients of the stretch's queries."""
         super().__init__(stretch)
         a, cores, space, self.fresh = self.a, self.cores, stretch.space, fresh
+        self.portion = portion
         self.query_inputs, self.query_outputs = [a.query, a.out, a.grad_out], [a.grad_query]
         self.key_outputs = [a.grad_key, a.grad_value]
         bays, width, keys = stretch.most_tiles, cores.width, self.chunk.capacity
@@ -72,17 +74,25 @@ class _Backward(Sweep):
         self.weights, self.grad_scores, self.slopes = (space.array((keys, width)) for _ in range(3))
         self.grad_keys, self.grad_values = (cores.rows(space, keys) for _ in range(2))
         self.rows = cores.rows(space, width)
+        self.key_terms, self.grad_terms = (
+            cores.twin(space, x) for x in (self.chunk.keys, self.grad_scores)
+        )
+        self.scales = cores.split_scale(a.scale)
 
     def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
+        a, cores, chunk = self.a, self.cores, self.chunk
+        cores.to_terms(self.key_terms, chunk.keys, chunk.count, a.size)
+        for rows, size in (chunk.keys, a.size), (chunk.values, a.value_size):
+            cores.to_factors(rows, rows, chunk.count, size)
         sums = (self.grad_keys, self.a.grad_key), (self.grad_values, self.a.grad_value)
         for scratch, grad in sums:
             with loop(self.chunk.count + self.cores.height) as t:
                 self.v.fill_row(scratch.at(t), grad.shape[3])
         visit_pieces()
-        for scratch, grad in sums:
+        for (scratch, grad), factor in zip(sums, (self.scales[1], None), strict=True):
             rows = grad.at(self.stretch.batch, self.stretch.key_head)
             with loop(self.chunk.count) as t:
-                self.add_row(rows.at(self.chunk.positions[t]), scratch.at(t))
+                self.add_row(rows.at(self.chunk.positions[t]), scratch.at(t), factor)
 
     def visit(self, piece: Piece) -> None:
         cores, bay, count, live = self.cores, piece.bay, piece.count, self.stretch.live(piece.tile)
@@ -92,18 +102,21 @@ class _Backward(Sweep):
             self.grad_scores, piece.values, self.grad_out_panel.at(bay), count, value_size
         )
         self.differentiate_softmax(piece)
-        cores.accumulate(self.grad_query_panel.at(bay), self.grad_scores, piece.keys, count, size)
+        piece.to_terms(self.grad_terms, self.grad_scores)
+        keys = self.key_terms.moved(piece.first)
+        cores.accumulate(self.grad_query_panel.at(bay), self.grad_terms, keys, count, size)
         for sums, weights, rows, columns in (
             (self.grad_keys, self.grad_scores, self.query_rows, size),
             (self.grad_values, self.weights, self.grad_out_rows, value_size),
         ):
+            cores.to_factors(weights, weights, count, cores.width)
             cores.spread(sums.moved(piece.first), weights, rows.at(bay), count, columns, live)
 
     def open_tile(self, tile: Expr, bay: Expr) -> None:
         a, v, stretch, live = self.a, self.v, self.stretch, self.stretch.live(tile)
         queries, grad_outs = self.query_rows.at(bay), self.grad_out_rows.at(bay)
         with loop(stretch.width) as lane:
-            where = stretch.row(tile, ir.minimum(lane, live - 1))
+            where = stretch.row(tile, lane)
             lse = let(ir.select(lane < live, a.lse[where], math.inf))
             query, grad_out = queries.at(lane), grad_outs.at(lane)
 
@@ -114,17 +127,24 @@ class _Backward(Sweep):
 
             def load() -> None:
                 v.read_row(query, a.query.at(*where))
-                with loop(steps(a.size, v.lanes)) as d:
-                    v.store(query, d * v.lanes, self.scoring.scale(v.load(query, d * v.lanes)))
+                if self.scales[0] is not None:
+                    with loop(steps(a.size, v.lanes)) as d:
+                        v.store(query, d * v.lanes, self.scoring.scale(v.load(query, d * v.lanes)))
                 v.read_row(grad_out, a.grad_out.at(*where))
                 v.read_row(self.rows.at(0), a.out.at(*where))
                 dot = v.dot(self.rows.at(0), grad_out, a.value_size)
                 self.lse[bay, lane], self.delta[bay, lane] = lse, scoring.delta(a, where, dot)
 
             branch(scoring.is_off(lse), switch_off, load)
-        self.cores.to_panel(self.query_panel.at(bay), queries, a.size)
-        self.cores.to_panel(self.grad_out_panel.at(bay), grad_outs, a.value_size)
+        for panel, rows, size in (
+            (self.query_panel.at(bay), queries, a.size),
+            (self.grad_out_panel.at(bay), grad_outs, a.value_size),
+        ):
+            self.cores.to_panel(panel, rows, size)
+            self.cores.to_terms(panel, panel, size, stretch.width)
+            self.cores.to_terms(rows, rows, stretch.width, size)
         self.cores.clear(self.grad_query_panel.at(bay), a.size)
+        self.bias.open_tile(tile, bay, lambda where: self.scoring.bias_row(where, self.portion))
 
     def differentiate_softmax(self, piece: Piece) -> None:
         """Turn scores into dropped weights, and the weights' gradients into the products'."""
@@ -143,6 +163,9 @@ class _Backward(Sweep):
             piece.update(self.weights, step)
 
         branch(self.scoring.dropping, lambda: sweep(piece.dropout_keeps()), lambda: sweep(None))
+        with when(ir.given(self.a.grad_bias)):
+            live = self.stretch.live(piece.tile)
+            self.bias.add_gradient(grads, piece.bay, piece.positions, piece.count, live)
         with when(self.scoring.capped):
             piece.update(grads, lambda grad, t, c: grad * v.load(self.slopes, (t, c)))
 
@@ -164,6 +187,11 @@ class _Backward(Sweep):
             row = self.a.grad_query.at(*self.stretch.row(tile, lane))
             self.v.write_row(row, lambda d: self.v.splat(0))
 
-    def add_row(self, row: Array, part: Array) -> None:
+    def add_row(self, row: Array, part: Array, factor: Expr = None) -> None:
         v = self.v
-        v.along(row.shape[0], lambda d, n: v.store(row, d, v.load(row, d, n) + v.load(part, d), n))
+
+        def add(d: Expr, count: Expr | None) -> None:
+            term = v.load(part, d) if factor is None else v.load(part, d) * factor
+            v.store(row, d, v.load(row, d, count) + term, count)
+
+        v.along(row.shape[0], add)

@@ -14,47 +14,51 @@ from longattn.compiler.cpu.program import index
 from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
 from longattn.compiler.kernels.cpu_scoring import append
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
-from longattn.compiler.kernels.tiled.lines import listed_blocks
 from longattn.compiler.scoring import NOWHERE
 
 
 class Chunk:
     """Some keys and values, with their positions in ascending order."""
 
-    def __init__(self, stretch: Stretch) -> None:
+    def __init__(self, stretch: Stretch, whole: bool) -> None:
+        """If `whole`, a key's place in its chunk of a band does not depend on the stretch."""
+        self._whole = whole
         self.stretch, self._size, space = stretch, stretch.tiling.chunk, stretch.space
         self._scoring, self._cores = stretch.tiling.scoring, stretch.tiling.cores
         self.capacity = self._size + max(self._cores.height, self._cores.v.lanes)
         self.keys, self.values = (self._cores.rows(space, self.capacity) for _ in range(2))
-        self.positions, self.labels = (space.array((self.capacity,), "int32") for _ in range(2))
+        self.positions, self.labels, self.cells = (
+            space.array((self.capacity,), "int32") for _ in range(3)
+        )
         self.hashes = space.array((self.capacity,), "uint32")
-        # The stretch's query m faces key number `centre + m`.
-        faced = let(stretch.first + self._scoring.a.q_offset)
-        self.centre = let(faced // stretch.dilation)
-        self._residue = let(faced - self.centre * stretch.dilation)
-        self.end = let(steps(stretch.high + 1 - self._residue, stretch.dilation))
-        self._count = Variable(0)
+        self._ends = stretch.row(0, 0)[2], stretch.row(0, stretch.count - 1)[2]
+        self._residue = let((self._ends[0] + self._scoring.a.q_offset) % stretch.dilation)
+        self._count, self._listed = Variable(0), ir.given(self._scoring.a.lists)
 
     def position(self, number: Expr) -> Expr:
         return self._residue + number * self.stretch.dilation
 
     @contextmanager
-    def each(self) -> Iterator[None]:
-        """Loop over the chunks, with each in scratch. There is one at least, if empty.
+    def each(self, low: Expr, high: Expr) -> Iterator[None]:
+        """Loop over the chunks from one key to another, in scratch. There is one, if empty.
 
         No later chunk has a key numbered below `following`, which is huge after the last one.
         """
-        stretch, a, listed = self.stretch, self._scoring.a, ir.given(self._scoring.a.pointers)
-        cursor = Variable(steps(stretch.low - self._residue, stretch.dilation))
-        entry, last_entry = Variable(0), Variable(0)
-        with when(listed):
-            entry.value, last_entry.value = listed_blocks(
-                a.pointers, stretch.head, stretch.first, a.queries, a.block_size
-            )
+        stretch, a = self.stretch, self._scoring.a
+        self.end = let(steps(high + 1 - self._residue, stretch.dilation))
+        cursor = Variable(steps(low - self._residue, stretch.dilation))
+        with when(ir.all_of(self._whole, ir.negate(self._listed), low <= high)):
+            cursor.value -= ir.mod(cursor.value, self._size)
+        self._entry, self._last_entry = entry, last_entry = Variable(0), Variable(0)
+        with when(self._listed):
+            own = self._scoring.of_head(a.lists, stretch.batch, stretch.head)
+            last_entry.value, block = own[stretch.line.number, 1], let(ir.div(low, a.listed_size))
+            first = index(own[stretch.line.number, 0])
+            entry.value = ir.bisect(first, last_entry.value, lambda n: a.indices[n] < block)
         with ir.repeat_while(cursor.value <= NOWHERE):
             self._count.value = 0
             ir.branch(
-                listed,
+                self._listed,
                 lambda: self._take_listed(cursor, entry, last_entry),
                 lambda: self._take_band(cursor),
             )
@@ -63,6 +67,19 @@ class Chunk:
             self.count, self.following = let(self._count.value), let(cursor.value)
             self._load()
             yield
+
+    @contextmanager
+    def upcoming(self, n: Expr) -> Iterator[Expr]:
+        """Guess the position of the next chunk's key `n`, if it has one."""
+        a, number, entry = self._scoring.a, Variable(self.following + n), self._entry.value + n
+        with when(ir.all_of(ir.equal(a.listed_size, 1), entry < self._last_entry.value)):
+            number.value = a.indices[entry]
+        with when(number.value < self.end):
+            yield let(self.position(number.value))
+
+    def first_from(self, position: Expr) -> Expr:
+        """Return where a piece starts whose tile sees no key before a position."""
+        return let(self.rank(position) & -self._cores.depth)
 
     def rank(self, position: Expr) -> Expr:
         """Return how many of the chunk's keys lie before a position from 0 to NOWHERE."""
@@ -89,15 +106,16 @@ class Chunk:
     def _take_listed(self, cursor: Variable, entry: Variable, last_entry: Variable) -> None:
         a, room, upcoming = self._scoring.a, self._size - self._count.value, Variable(self.end)
         with ir.repeat_while(ir.all_of(entry.value < last_entry.value, room > 0)):
-            begin = let(index(a.indices[entry.value]) * a.block_size)
+            begin = let(index(a.indices[entry.value]) * a.listed_size)
             start = let(maximum(begin, cursor.value))
-            end = let(minimum(begin + a.block_size, self.end))
+            end = let(minimum(begin + a.listed_size, self.end))
             stop = let(minimum(end, start + room))
             self._take(start, stop)
             cursor.value = maximum(start, stop)
-            entry.value += index(ir.equal(stop, end))
+            following = ir.select(end < self.end, entry.value + 1, last_entry.value)
+            entry.value = ir.select(stop < end, entry.value, following)
         with when(entry.value < last_entry.value):
-            upcoming.value = index(a.indices[entry.value]) * a.block_size
+            upcoming.value = index(a.indices[entry.value]) * a.listed_size
         cursor.value = maximum(cursor.value, upcoming.value)
 
     def _take(self, start: Expr, stop: Expr) -> None:
@@ -105,10 +123,11 @@ class Chunk:
         with loop(start, stop) as number:
             key = let(self.position(number))
             wanted = Variable(scoring.is_real(stretch.batch, key))
-            with when(scoring.packed):  # Its document may have no query here.
+            # Its document may have no query here.
+            with when(ir.all_of(scoring.packed, not self._whole)):
                 segment = scoring.a.key_segments.at(stretch.batch, key)
-                last = stretch.query(stretch.count - 1)
-                wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > stretch.first)
+                first, last = self._ends
+                wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > first)
             append(self.positions, self._count, key, wanted.value)
 
     def _load(self) -> None:
@@ -116,11 +135,15 @@ class Chunk:
         v.store(self.positions, self.count, v.splat(NOWHERE, "int32"))
         tensors = scoring.key_rows(stretch.batch, stretch.key_head)
         for scratch, rows in zip((self.keys, self.values), tensors, strict=True):
+            with loop(self.count) as t:
+                self._cores.load_row(scratch.at(t), rows.at(self.positions[t]))
             end = self.count + self._cores.height
-            self._cores.load_rows(scratch, rows, self.count, lambda t: self.positions[t], end)
+            self._cores.clear_rows(scratch, self.count, end, rows.shape[1])
         v.fill_row(self.labels, self.count)
         with when(scoring.packed), loop(self.count) as t:
             self.labels[t] = scoring.a.key_segments[stretch.batch, self.positions[t], LABEL]
+        with when(scoring.celled), loop(self.count) as t:
+            self.cells[t] = scoring.cells(stretch.head)[self.positions[t]]
         with when(scoring.dropping), loop(steps(self.count, v.lanes)) as step:
             positions = v.load(self.positions, step * v.lanes)
             v.store(self.hashes, step * v.lanes, stretch.dropout.key(positions))

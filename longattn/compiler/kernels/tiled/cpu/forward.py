@@ -1,6 +1,7 @@
 """The forward pass of tiled attention: an online softmax over a stretch's chunks of keys."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from longattn._spec.signatures.attention import CPU_TILED_FORWARD
@@ -8,7 +9,7 @@ from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
 from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
-from longattn.compiler.isa.vector_cores import cores_for
+from longattn.compiler.isa.cpu_cores import cores_for
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
@@ -20,37 +21,44 @@ def generate(
     name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, chunk: int, block: int
 ) -> Any:
     """Give each task one stretch."""
-    cores = cores_for(target, dtype, rows, vectors)
+    cores = cores_for(target, rows, vectors)
     with Function(name) as function:
         tiling = Tiling(
             CpuScoring(function, CPU_TILED_FORWARD, dtype, cores.v), cores, chunk, block
         )
+        cores.declare()
         a = tiling.scoring.a
         size = let(minimum(steps(a.share, cores.width) * cores.width, tiling.longest))
 
-        def lines_of(head: Expr) -> Lines:
-            return Lines(a.block_size, tiling.scoring.dilation(head), index(0), a.queries)
+        units = let(ir.div(a.heads, a.fold))
+
+        def lines_of(head: Expr) -> tuple[Lines, Expr]:
+            """Return the lines, and how many stretches the longest has."""
+            lines = Lines(a, a.block_size, tiling.scoring.dilation(head), index(0), a.queries)
+            return lines, let(steps(lines.longest * a.fold, size))
 
         most = Variable(0)
         with loop(a.steps) as head:
-            lines = lines_of(head)
-            most.value = maximum(most.value, lines.count * steps(lines.longest, size))
+            lines, parts = lines_of(head)
+            most.value = maximum(most.value, lines.count * parts)
         stretches = let(most.value)
 
-        with tasks(a.batch * a.heads * stretches) as task:
-            batch, head, number = ir.unravel(task, a.heads, stretches)
-            lines = lines_of(head)
-            line, part = ir.unravel(number, let(steps(lines.longest, size)))
-            first, count = lines.line(line)
-            with when(ir.all_of(line < lines.count, part * size < count)):
-                first = let(first + part * size * lines.dilation)
-                queries = first, let(minimum(count - part * size, size)), lines.dilation
-                _Forward(Stretch(tiling, Workspace(), (batch, head), queries, (0, a.keys))).run()
+        with tasks(a.batch * units * stretches) as task:
+            batch, unit, number = ir.unravel(task, units, stretches)
+            head = batch, let(unit * a.fold)
+            lines, parts = lines_of(head[1])
+            number, part = ir.unravel(number, parts)
+            line = lines.line(batch, let(minimum(number, lines.count - 1)))
+            rows = let(part * size), let(minimum(line.count * a.fold - part * size, size))
+            with when(ir.all_of(number < lines.count, rows[1] > 0)):
+                _Forward(Stretch(tiling, Workspace(), head, line, rows, (0, a.keys))).run()
     return function.result
 
 
 class _Forward(Sweep):
     """One stretch's running sums."""
+
+    is_cut_by_threads = True
 
     def __init__(self, stretch: Stretch) -> None:
         super().__init__(stretch)
@@ -62,6 +70,12 @@ class _Forward(Sweep):
         self.scores = space.array((self.chunk.capacity, cores.width))
         self.rows = cores.rows(space, cores.width)
 
+    def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
+        keys, values, count = self.chunk.keys, self.chunk.values, self.chunk.count
+        self.cores.to_factors(keys, keys, count, self.a.size)
+        self.cores.to_terms(values, values, count, self.a.value_size)
+        visit_pieces()
+
     def visit(self, piece: Piece) -> None:
         piece.score(self.scores, self.queries.at(piece.bay))
         decay = self.update_softmax(piece)
@@ -69,6 +83,7 @@ class _Forward(Sweep):
             keeps = piece.dropout_keeps()
             piece.update(self.scores, lambda weight, t, c: ir.select(keeps(t, c), weight, 0))
         sums = self.sums.at(piece.bay)
+        piece.to_terms(self.scores, self.scores)
         self.cores.accumulate(
             sums, self.scores, piece.values, piece.count, self.a.value_size, decay
         )
@@ -77,17 +92,21 @@ class _Forward(Sweep):
         a, stretch, cores, live = self.a, self.stretch, self.cores, self.stretch.live(tile)
 
         def load(panel: Array, tensor: Array, factor: Expr = None) -> None:
-            rows, first = tensor.at(stretch.batch, stretch.head), tile * cores.width
-            cores.load_rows(self.rows, rows, live, lambda n: stretch.query(first + n), cores.width)
-            cores.to_panel(panel.at(bay), self.rows, rows.shape[1], factor)
+            size = tensor.shape[3]
+            with loop(live) as lane:
+                cores.load_row(self.rows.at(lane), tensor.at(*stretch.row(tile, lane)))
+            cores.clear_rows(self.rows, live, cores.width, size)
+            cores.to_panel(panel.at(bay), self.rows, size, factor)
 
-        load(self.queries, a.query, a.scale)
+        load(self.queries, a.query, cores.split_scale(a.scale)[0])
+        cores.to_terms(self.queries.at(bay), self.queries.at(bay), a.size, cores.width)
         cores.clear(self.sums.at(bay), a.value_size)
         with when(self.scoring.resumes):
             load(self.sums, a.carried_sums)
         with loop(cores.width) as lane:
-            start = self.scoring.start(stretch.row(tile, minimum(lane, live - 1)))
+            start = self.scoring.start(stretch.row(tile, lane))
             self.top[bay, lane], self.total[bay, lane] = start
+        self.bias.open_tile(tile, bay, None)
 
     def update_softmax(self, piece: Piece) -> list[Expr]:
         """Turn scores into weights, and return what earlier sums must be multiplied by."""

@@ -5,25 +5,33 @@ from collections.abc import Callable
 
 from longattn.compiler.cpu.program import Array
 from longattn.compiler.ir import Expr, clamp, equal, let, loop, select, when
+from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
+from longattn.compiler.kernels.tiled.cpu.stretch import CELLS, QUERY
+from longattn.compiler.scoring import in_cells
 
 
 class Piece:
     """Where one tile meets `count` of a chunk's keys, from its row `first` on.
 
-    Score arrays have a row for each of those keys, and a column per query of the tile.
+    Score arrays have a row for each of those keys, and a column per row of the tile.
     """
 
-    def __init__(self, chunk: Chunk, tile: Expr, bay: Expr, first: Expr, count: Expr) -> None:
+    def __init__(
+        self, chunk: Chunk, bias: TileBias, tile: Expr, bay: Expr, first: Expr, count: Expr
+    ) -> None:
         """`bay` numbers the tile's scratch."""
         self.tile, self.bay, self.first, self.count = tile, bay, first, count
         self._chunk, self._stretch = chunk, chunk.stretch
         self._scoring, self._cores = chunk.stretch.tiling.scoring, chunk.stretch.tiling.cores
         self.keys, self.values = chunk.keys.moved(first), chunk.values.moved(first)
+        self.positions, self._bias = chunk.positions.moved(first), bias
 
     def score(self, scores: Array, queries: Array, slopes: Array | None = None) -> None:
-        """Compute scores from a panel of scaled queries, with -inf for what is not seen."""
-        self._cores.multiply(scores, self.keys, queries, self.count, self._scoring.a.size)
+        """Compute scores from a panel of queries, with -inf for what is not seen."""
+        a = self._scoring.a
+        factor = self._cores.split_scale(a.scale)[1]
+        self._cores.multiply(scores, self.keys, queries, self.count, a.size, factor)
 
         def cap(score: Expr, t: Expr, column: int) -> Expr:
             capped, slope = self._scoring.cap(score)
@@ -33,7 +41,11 @@ class Piece:
 
         with when(self._scoring.capped):
             self.update(scores, cap)
+        with when(self._scoring.biased):
+            self._bias.add(scores, self.bay, self.positions, self.count)
         self._mask_edges(scores)
+        with when(self._scoring.celled):
+            self._mask_cells(scores)
 
     def update(
         self,
@@ -47,14 +59,15 @@ class Piece:
             for column in self._cores.columns:
                 v.store(scores, (t, column), change(let(v.load(scores, (t, column))), t, column))
 
+    def to_terms(self, target: Array, weights: Array) -> None:
+        self._cores.clear_after(weights, self.count, self._cores.depth - 1)
+        self._cores.to_terms(target, weights, self.count, self._cores.width)
+
     def dropout_keeps(self) -> Callable[[Expr, int], Expr]:
         """Return a function from a key's row and a first column to what dropout keeps."""
-        v, stretch, keys = self._cores.v, self._stretch, self._chunk.hashes.moved(self.first)
-        hashes = {}
-        for column in self._cores.columns:
-            first = v.splat(stretch.query(self.tile * stretch.width + column), "int32")
-            queries = first + v.ramp() * v.splat(stretch.dilation, "int32")
-            hashes[column] = stretch.dropout.query(queries)
+        stretch, keys = self._stretch, self._chunk.hashes.moved(self.first)
+        queries = {c: stretch.known(QUERY, self.tile, c) for c in self._cores.columns}
+        hashes = {c: stretch.dropout.query(each) for c, each in queries.items()}
         return lambda t, column: stretch.dropout.keeps(hashes[column], keys[t])
 
     def _mask_edges(self, scores: Array) -> None:
@@ -63,7 +76,7 @@ class Piece:
         before = clamp(chunk.rank(low) - self.first, 0, self.count)
         after = clamp(chunk.rank(high + 1) - self.first, before, self.count)
         after = let(select(self._scoring.packed, before, after))
-        positions, labels = chunk.positions.moved(self.first), chunk.labels.moved(self.first)
+        positions, labels = self.positions, chunk.labels.moved(self.first)
         bounds = {column: self._stretch.bounds(self.tile, column) for column in self._cores.columns}
 
         def mask(score: Expr, t: Expr, column: int) -> Expr:
@@ -72,3 +85,16 @@ class Piece:
         with loop(2) as side:
             left = equal(side, 0)
             self.update(scores, mask, (select(left, 0, after), select(left, before, self.count)))
+
+    def _mask_cells(self, scores: Array) -> None:
+        cells, guards = self._chunk.cells.moved(self.first), self._scoring.a.guards
+        ends = {
+            column: [self._stretch.known(CELLS + n, self.tile, column) for n in range(2)]
+            for column in self._cores.columns
+        }
+
+        def mask(score: Expr, t: Expr, column: int) -> Expr:
+            low, high = ends[column]
+            return select(in_cells(cells[t], low, high, guards), score, -math.inf)
+
+        self.update(scores, mask)

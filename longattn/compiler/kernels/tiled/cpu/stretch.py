@@ -1,13 +1,17 @@
-"""The queries of one task of tiled attention, and which keys each tile of them may see."""
+"""The rows of one task of tiled attention, and which keys each tile of them may see."""
 
 from dataclasses import dataclass
 
+from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Workspace, index
 from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, when
 from longattn.compiler.isa.vector_cores import VectorCores
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.kernels.tiled.lines import Line
 from longattn.compiler.scoring import NOWHERE, Bounds
+
+HEAD, QUERY, CELLS = 3, 4, 5  # What is known of a row, after its bounds. Its cells take two.
 
 
 @dataclass(frozen=True)
@@ -17,78 +21,91 @@ class Tiling:
     scoring: CpuScoring
     cores: VectorCores
     chunk: int  # Keys in scratch at a time.
-    longest: int  # The most queries per task.
+    longest: int  # The most rows per task.
 
 
 class Stretch:
-    """Up to `longest` neighbours on a line, in tiles. They see no key outside `low` to `high`."""
+    """Up to `longest` neighbouring rows of a line, in tiles."""
 
     def __init__(
         self,
         tiling: Tiling,
         space: Workspace,
         head: tuple[Expr, Expr],
-        queries: tuple[Expr, Expr, Expr],
+        line: Line,
+        rows: tuple[Expr, Expr],
         keys: tuple[Expr, Expr],
     ) -> None:
-        """Take (batch, head), the queries' (first, count, dilation) and the keys' (begin, end)."""
+        """Take (batch, first head), the rows' (first, count) and the keys' (begin, end)."""
         self.tiling, self.space, self.width = tiling, space, tiling.cores.width
-        self.batch, self.head = head
-        self.first, self.count, self.dilation = queries
+        (self.batch, self.head), self.line, self._keys = head, line, keys
+        self.count, self.dilation = rows[1], line.dilation
         self.key_head = let(ir.div(self.head, tiling.scoring.group))
         self.most_tiles = -(-tiling.longest // self.width)
         self.tiles = let(ir.steps(self.count, self.width))
-        self.dropout = tiling.scoring.dropout(*head)
-
-        self._bounds = space.array((self.most_tiles, len(Bounds._fields), self.width), "int32")
+        self.dropout = tiling.scoring.dropout(*head)  # With dropout, no heads are folded.
+        self._known = space.array((CELLS + 2, self.most_tiles * self.width), "int32")
         self._summaries = space.array((self.most_tiles, 4), "int64")
-        low, high = Variable(NOWHERE), Variable(-1)
-        with loop(self.tiles) as tile:
-            self._summarise(tile, *keys)
-            first, last = self.seen_by_some(tile)
-            with when(first <= last):
-                low.value, high.value = minimum(low.value, first), maximum(high.value, last)
-        self.low, self.high = let(low.value), let(high.value)
 
-    def query(self, m: Expr) -> Expr:
-        """Return the index of the stretch's query m."""
-        return self.first + m * self.dilation
+        fold = tiling.scoring.a.fold
+        step, member = (Variable(x) for x in ir.unravel(rows[0], fold))
+        with loop(self.tiles * self.width) as m:  # Spare lanes repeat the last row.
+            self._known[HEAD, m] = self.head + member.value
+            self._known[QUERY, m] = line.token(step.value)
+            member.value += index(m + 1 < self.count)
+            step.value += index(member.value >= fold)
+            member.value = ir.select(member.value >= fold, 0, member.value)
 
     def row(self, tile: Expr, lane: Expr) -> tuple[Expr, Expr, Expr]:
-        """Return the batch, the head and the index of one of a tile's queries."""
-        return self.batch, self.head, let(self.query(tile * self.width + lane))
+        """Return the batch, the head and the query of one of a tile's rows."""
+        head, query = (let(index(self._known[n, tile * self.width + lane])) for n in (HEAD, QUERY))
+        return self.batch, head, query
 
     def live(self, tile: Expr) -> Expr:
-        """Return how many of a tile's lanes hold a query."""
+        """Return how many of a tile's lanes hold a row."""
         return let(minimum(self.count - tile * self.width, self.width))
 
+    def known(self, field: int, tile: Expr, column: int) -> Expr:
+        """Return a field for one vector of a tile's rows."""
+        return let(self.tiling.cores.v.load(self._known, (field, tile * self.width + column)))
+
     def bounds(self, tile: Expr, column: int) -> Bounds:
-        """Return the bounds of one vector of a tile's queries."""
-        v = self.tiling.cores.v
-        return Bounds(*(let(v.load(self._bounds, (tile, n, column))) for n in range(3)))
+        return Bounds(*(self.known(field, tile, column) for field in range(HEAD)))
 
     def seen_by_some(self, tile: Expr) -> tuple[Expr, Expr]:
-        """Return the first and the last key that any query of a tile may see."""
+        """Return the first and the last key that any row of a tile may see."""
         return let(self._summaries[tile, 0]), let(self._summaries[tile, 1])
 
     def seen_by_all(self, tile: Expr) -> tuple[Expr, Expr]:
-        """Return the first and the last key that lie within the bounds of all its queries."""
+        """Return the first and the last key that lie within the bounds of all its rows."""
         return let(self._summaries[tile, 2]), let(self._summaries[tile, 3])
 
-    def _summarise(self, tile: Expr, begin: Expr, end: Expr) -> None:
-        summary = [Variable(start) for start in (NOWHERE, -1, 0, NOWHERE)]
-        live = self.live(tile)
-        with loop(self.width) as lane:  # Spare lanes repeat the last query.
-            query = let(self.query(tile * self.width + minimum(lane, live - 1)))
-            bounds = self.tiling.scoring.bounds(self.batch, query, self.dilation)
+    def start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
+        """Find the bounds for one lap. Return the first and the last key that any row may see."""
+        low, high = Variable(NOWHERE), Variable(-1)
+        with loop(self.tiles) as tile:
+            self._summarise(tile, lap)
+            first, last = self.seen_by_some(tile)
+            with when(first <= last):
+                low.value, high.value = minimum(low.value, first), maximum(high.value, last)
+        return let(low.value), let(high.value)
+
+    def _summarise(self, tile: Expr, lap: Expr) -> None:
+        s, summary = self.tiling.scoring, [Variable(start) for start in (NOWHERE, -1, 0, NOWHERE)]
+        with loop(self.width) as lane:
+            where, m = self.row(tile, lane), let(tile * self.width + lane)
+            bounds = s.bounds(where, self.dilation, lap)
             for field, value in enumerate(bounds):
-                self._bounds[tile, field, lane] = value
+                self._known[field, m] = value
+            with when(s.celled):
+                box = s.box(where, lap)
+                self._known[CELLS, m], self._known[CELLS + 1, m] = box[CELL_LOW], box[CELL_HIGH]
             low, high = index(bounds.low), index(bounds.high)
             some = ir.select(low <= high, low, NOWHERE), ir.select(low <= high, high, -1)
             merges = minimum, maximum, maximum, minimum
             for cell, merge, value in zip(summary, merges, (*some, low, high), strict=True):
                 cell.value = merge(cell.value, value)
-        summary[0].value = maximum(summary[0].value, begin)
-        summary[1].value = minimum(summary[1].value, end - 1)
+        summary[0].value = maximum(summary[0].value, self._keys[0])
+        summary[1].value = minimum(summary[1].value, self._keys[1] - 1)
         for field, cell in enumerate(summary):
             self._summaries[tile, field] = cell.value

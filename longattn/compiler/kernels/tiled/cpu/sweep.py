@@ -1,15 +1,16 @@
 """The order of work in a stretch of tiled attention, which keeps that work in the caches.
 
-Chunks of keys pass by once. A tile is opened when the first chunk that it sees arrives, and closed
-after its last, when another tile takes over its bay of scratch. However long the stretch is, only
-a window's worth of tiles is open.
+Chunks of keys pass by once in each lap. A tile is opened when the first chunk that it sees arrives,
+and closed after its last, when another tile takes over its bay of scratch. However long the stretch
+is, one lap keeps only a window's worth of tiles open.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from longattn.compiler.cpu.program import Array
+from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Expr, Variable, all_of, any_of, branch, let, loop, when
+from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
@@ -24,11 +25,13 @@ class Sweep(ABC):
     query_outputs: list[Array]
     key_outputs: Sequence[Array] = ()
     opens_all: Expr = False  # Whether even a tile that sees no key is opened and closed.
+    is_cut_by_threads = False  # Whether the thread count decides where stretches end.
 
     def __init__(self, stretch: Stretch) -> None:
-        self.stretch, self.chunk, space = stretch, Chunk(stretch), stretch.space
+        self.stretch, space = stretch, stretch.space
+        self.chunk = Chunk(stretch, whole=self.is_cut_by_threads and stretch.tiling.cores.depth > 1)
         self.scoring, self.cores = stretch.tiling.scoring, stretch.tiling.cores
-        self.a, self.v = self.scoring.a, self.cores.v
+        self.a, self.v, self.bias = self.scoring.a, self.cores.v, TileBias(stretch)
         self._states, self._free = (space.array((stretch.most_tiles,), "int64") for _ in range(2))
 
     @abstractmethod
@@ -47,31 +50,32 @@ class Sweep(ABC):
     def skip_tile(self, tile: Expr) -> None:
         """Write the results of a tile that was never opened."""
 
+    @abstractmethod
     def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
         """Handle the chunk in scratch."""
-        visit_pieces()
 
     def run(self) -> None:
         """Generate the pass."""
         self._open = Variable(0)  # `_free` is a stack of bays, whose top is at this index.
         with loop(self.stretch.tiles) as tile:
             self._states[tile], self._free[tile] = _WAITING, tile
-        with self.chunk.each():
-            self.visit_chunk(self._visit_pieces)
+        with loop(self.scoring.laps) as lap, self.chunk.each(*self.stretch.start_lap(lap)):
+            self.visit_chunk(lambda: self._visit_pieces(lap + 1 >= self.scoring.laps))
 
-    def _visit_pieces(self) -> None:
-        chunk, states, self.cores.idle = self.chunk, self._states, self._prefetcher()
+    def _visit_pieces(self, last_lap: Expr) -> None:
+        chunk, states = self.chunk, self._states
         following = let(chunk.position(chunk.following))
+        self.cores.idle = self._prefetcher(following)
         with loop(self.stretch.tiles) as tile, when(states[tile] != _CLOSED):
             low, high = self.stretch.seen_by_some(tile)
-            first = chunk.rank(low)
-            count, done = let(chunk.rank(high + 1) - first), let(high < following)
+            first = chunk.first_from(low)
+            count, done = let(chunk.rank(high + 1) - first), let(all_of(last_lap, high < following))
             with when(all_of(states[tile] == _WAITING, any_of(count > 0, done & self.opens_all))):
                 states[tile] = self._free[self._open.value]
                 self._open.value += 1
                 self.open_tile(tile, let(states[tile]))
             with when(count > 0):
-                self.visit(Piece(chunk, tile, let(states[tile]), first, count))
+                self.visit(Piece(chunk, self.bias, tile, let(states[tile]), first, count))
             with when(done):
                 branch(
                     states[tile] == _WAITING,
@@ -85,28 +89,30 @@ class Sweep(ABC):
         self._free[self._open.value] = bay = let(self._states[tile])
         self.close_tile(tile, bay)
 
-    def _prefetcher(self) -> Callable[[], None]:
+    def _prefetcher(self, following: Expr) -> Callable[[], None]:
         """Return a step that fetches one more of the rows that the next chunk will need.
 
         Processors do not foresee them, least of all in transposed or dilated inputs.
         """
         stretch, chunk, done = self.stretch, self.chunk, Variable(0)
-        facing, queries = let(chunk.following - chunk.centre), (stretch.query, stretch.count)
-        own, shared = (stretch.batch, stretch.head), (stretch.batch, stretch.key_head)
+        opened, closed = Variable(0), Variable(0)  # Rows, after this chunk.
+        with loop(stretch.tiles) as tile:
+            for rows, end in zip((opened, closed), stretch.seen_by_some(tile), strict=True):
+                rows.value += index(end < following) * stretch.width
+        shared = stretch.batch, stretch.key_head
         keys = [*self.scoring.key_rows(*shared), *(x.at(*shared) for x in self.key_outputs)]
-        streams = [
-            (keys, chunk.following, chunk.position, chunk.end),
-            ([x.at(*own) for x in self.query_inputs], let(facing + self.a.left), *queries),
-            ([x.at(*own) for x in self.query_outputs], let(facing - self.a.right), *queries),
-        ]
+        streams = (self.query_inputs, let(opened.value)), (self.query_outputs, let(closed.value))
 
         def step() -> None:
             with when(done.value < stretch.tiling.chunk):
-                for tensors, first, position, end in streams:
-                    number = let(first + done.value)
-                    with when(all_of(number >= 0, number < end)):
+                with chunk.upcoming(done.value) as key:
+                    for rows in keys:
+                        rows.prefetch(key)
+                for tensors, first in streams:
+                    with when(first + done.value < stretch.count):
+                        where = stretch.row(0, first + done.value)
                         for rows in tensors:
-                            rows.prefetch(position(number))
+                            rows.prefetch(*where)
                 done.value += 1
 
         return step

@@ -1,7 +1,7 @@
-"""The backward pass of tiled attention, in three kernels.
+"""The backward pass of tiled attention, in four kernels.
 
-`statistics` prepares the other two. `query` gives each block some queries, and `key` some keys, so
-every result has one writer and no atomics are needed.
+`statistics` prepares the others. `query` and `bias` give each block some queries, and `key` some
+keys, so every result has one writer and no atomics are needed.
 """
 
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa import scalars
 from longattn.compiler.isa.warp_cores import THREADS
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
-from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Statistics, ThreadBlock
-from longattn.compiler.kernels.tiled.cuda.walk import Visit
+from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Product, Statistics, ThreadBlock
+from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
 
 def statistics(name: str, dtype: str) -> Any:
@@ -44,63 +44,79 @@ def statistics(name: str, dtype: str) -> Any:
     return kernel.function
 
 
-def query(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
+def query(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """Write `grad_query`."""
     with cu.Definition(name) as kernel:
         s = scoring.Scoring(kernel.declare(signatures.CUDA_TILED_BACKWARD_QUERY, dtype), scalars)
-        block = ThreadBlock(kernel, s, size, backward=True, **tile)
-        cores = block.cores
-        known = cu.registers((Statistics.extras, cores.thread_rows), "float32", name="known")
-        with cu.unrolled(cores.thread_rows) as r:
-            position = cu.let(block.rows.position(cores.row(r)))
-            for field, value in enumerate(block.rows.side.fetch(position, position >= 0)[1]):
-                known[field, r] = value
-
-        dropout = s.dropout(block.batch, block.head)
-        walk = block.walk(block.head, dropout)
-        products = [cores.multiplier(own, bool(hold)) for own in block.own_tiles]
-        large = immoderate(cores.thread_rows, lambda r: known[Statistics.LSE, r])
-        sums = cores.accumulator(size)
-        with walk.visits() as visit:
-            step = _Gradients(block, visit, dropout, products, lambda field, r, c: known[field, r])
-            step.run(large, lambda _, grads: cores.accumulate(sums, grads, visit.tiles[0], size))
-        block.store_gradient(sums, s.a.scale, 0, s.a.grad_query)
+        block = ThreadBlock(kernel, s, size, [s.a.grad_query], [0], queries=Statistics, **tile)
+        known, sums = _of_rows(block), block.cores.accumulator(size)
+        large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
+        with block.visits() as (visit, products):
+            step = _Gradients(block, visit, products, known)
+            step.run(large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
+        block.store_gradient(sums, s.a.scale, 0, s.a.grad_query, s.a.split_sums)
     return kernel.function
 
 
-def key(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
+def key(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """Write `grad_key` and `grad_value`. Each of their heads sums over some query heads.
 
     Where two full rows of sums would not fit in registers, two blocks take half of them each.
     """
-    parts = 2 if dtype in cu.PTX_HALVES and size > 128 else 1
+    width = min(size, 128) if dtype in cu.PTX_HALVES else size
     with cu.Definition(name) as kernel:
-        s = scoring.Scoring(kernel.declare(signatures.CUDA_TILED_BACKWARD_KEY, dtype), scalars)
-        block = ThreadBlock(kernel, s, size, backward=True, owns_keys=True, parts=parts, **tile)
-        cores, width = block.cores, size // parts
+        s = scoring.Scoring(a := kernel.declare(signatures.CUDA_TILED_BACKWARD_KEY, dtype), scalars)
+        tile |= {"queries": Statistics, "owns_keys": True, "width": width}
+        block = ThreadBlock(kernel, s, size, [a.grad_key, a.grad_value], [0, 1], **tile)
+        key_sums, value_sums = (block.cores.accumulator(width) for _ in range(2))
+        with block.visits() as (visit, products):
 
-        key_sums, value_sums = cores.accumulator(width), cores.accumulator(width)
-        with cu.loop(
-            block.head * block.heads_each, (block.head + 1) * block.heads_each, unroll=1
-        ) as head:
-            dropout = s.dropout(block.batch, head)
-            walk = block.walk(head, dropout)
-            products = [cores.multiplier(own, bool(hold)) for own in block.own_tiles]
-            with walk.visits() as visit:
-                queries, grad_outs = (x.moved(block.first_column) for x in visit.tiles)
+            def accumulate(weights: Array, grads: Array) -> None:
+                block.accumulate(value_sums, weights, visit, 1)
+                block.accumulate(key_sums, grads, visit, 0)
 
-                def accumulate(weights: Array, grads: Array) -> None:
-                    cores.accumulate(value_sums, weights, grad_outs, width)
-                    cores.accumulate(key_sums, grads, queries, width)
-
-                step = _Gradients(
-                    block, visit, dropout, products, lambda f, r, c: visit.extra(f, c)
-                )
-                large = immoderate(cores.thread_columns, lambda c: visit.extra(Statistics.LSE, c))
-                step.run(large, accumulate)
-        block.store_gradient(key_sums, s.a.scale, 0, s.a.grad_key)
-        block.store_gradient(value_sums, s.a.boost, 1, s.a.grad_value)
+            large = immoderate(block.cores.thread_columns, lambda c: visit.extra(Statistics.LSE, c))
+            step = _Gradients(block, visit, products, lambda field, r, c: visit.extra(field, c))
+            step.run(large, accumulate)
+        block.store_gradient(key_sums, a.scale, 0, a.grad_key, a.split_sums)
+        block.store_gradient(value_sums, a.boost, 1, a.grad_value, a.split_value_sums)
     return kernel.function
+
+
+class _Wave(Statistics):
+    """The queries that have a row in `grad_bias`."""
+
+    def wanted(self, position: Expr) -> Expr:
+        a = self.scoring.a
+        return cu.all_of(position >= a.first_query, position - a.first_query < a.bias_rows)
+
+
+def bias(name: str, dtype: str, **tile: Any) -> Any:
+    """Add to `grad_bias`, for a head of any size."""
+    with cu.Definition(name) as kernel:
+        a = kernel.declare(signatures.CUDA_TILED_BACKWARD_BIAS, dtype)
+        s = scoring.Scoring(a, scalars)
+        block = ThreadBlock(kernel, s, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
+        known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
+        with block.visits() as (visit, products):
+            _, grads = _Gradients(block, visit, products, known).general(sloped=False)
+            with visit.queries() as (query, keys):
+                own, row = scoring.Bias(a, query), (*query[:2], query[2] - a.first_query)
+                with keys() as (cell, key):
+                    counts = cu.all_of(cu.negate(block.rows.idle(cell[0])), grads[cell] != 0)
+                    with cu.when(counts):
+                        a.grad_bias[(*row, own.index(key, member))] += grads[cell] * own.factor(key)
+    return kernel.function
+
+
+def _of_rows(block: ThreadBlock) -> Callable[[int, Expr, Expr], Expr]:
+    """Keep the statistics of a thread's queries in registers."""
+    cores = block.cores
+    known = cu.registers((Statistics.extras, cores.thread_rows), "float32", name="known")
+    with cu.unrolled(cores.thread_rows) as r:
+        for field, value in enumerate(block.side.fetch(block.rows.place(cores.row(r)))[1]):
+            known[field, r] = value
+    return lambda field, r, c: known[field, r]
 
 
 @dataclass(frozen=True)
@@ -109,39 +125,47 @@ class _Gradients:
 
     block: ThreadBlock
     visit: Visit
-    dropout: scoring.Dropout
-    products: list[Callable[[Array], Array]]  # For query . key, and for grad_out . value.
+    products: list[Product]  # For query . key, and for grad_out . value.
     known: Callable[[int, Expr, Expr], Expr]  # A field of the statistics, for an element.
 
     def run(self, large: Expr, use: Callable[[Array, Array], None]) -> None:
         """Pass on the weights that dropout keeps, and the gradients before scaling."""
-        exceptions = [self.visit.on_edge, self.dropout.active, self.block.scoring.capped, large]
-        choose_path(self.block.cores, exceptions, lambda plain: use(*self._compute(plain)))
+        s = self.block.scoring
+        exceptions = [self.visit.on_edge, s.dropping, s.capped, s.biased, large]
+        choose_path(
+            self.block.cores,
+            exceptions,
+            lambda plain: use(*(self._plain() if plain else self.general())),
+        )
 
-    def _compute(self, plain: bool) -> tuple[Array, Array]:
-        s, cores = self.block.scoring, self.block.cores
-        kept = None if plain else self.block.kept(self.dropout, self.visit)
-        scores, grads = (f(tile) for f, tile in zip(self.products, self.visit.tiles, strict=True))
+    def _plain(self) -> tuple[Array, Array]:
+        scores, grads = (multiply(self.visit) for multiply in self.products)
+        with elements(self.block.cores) as cell:
+            lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
+            scores[cell] = scalars.fused_exp(scores[cell], self.block.scoring.a.scale, lse)
+            grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
+        return scores, grads
 
-        def differentiate(capped: bool) -> None:
-            with elements(cores) as (r, c):
-                lse, delta = (self.known(field, r, c) for field in range(Statistics.extras))
-                score = cu.let(s.scale(scores[r, c]))
-                score, slope = s.cap(score) if capped else (score, 1.0)
-                if plain:
-                    scores[r, c] = scalars.fused_exp(scores[r, c], s.a.scale, lse)
-                else:
-                    scores[r, c] = scoring.final_weight(scalars, score, lse)
-                grads[r, c] = scoring.score_gradient(scores[r, c], grads[r, c], delta) * slope
-
-        if plain:
-            differentiate(capped=False)
-            return scores, grads
-        with cu.when(self.dropout.active):
+    def general(self, sloped: bool = True) -> tuple[Array, Array]:
+        """Unless `sloped`, the gradients are those of the scores after the cap."""
+        s, cores, kept = self.block.scoring, self.block.cores, self.visit.kept()
+        scores, grads = (multiply(self.visit) for multiply in self.products)
+        with cu.when(s.dropping):
             drop(cores, grads, kept)
             with elements(cores) as cell:
                 grads[cell] *= s.a.boost
-        cu.branch(s.capped, lambda: differentiate(True), lambda: differentiate(False))
+        with elements(cores) as cell:  # The weight follows, so that no slope needs a register.
+            delta = self.known(Statistics.DELTA, *cell)
+            scores[cell] = s.scale(scores[cell])
+            grads[cell] = scoring.score_gradient(1.0, grads[cell], delta)
+        with cu.when(s.capped), elements(cores) as cell:
+            scores[cell], slope = s.cap(cu.let(scores[cell]))
+            grads[cell] *= slope if sloped else 1.0
+        self.visit.add_bias(scores)
+        with elements(cores) as cell:
+            lse = self.known(Statistics.LSE, *cell)
+            scores[cell] = scoring.final_weight(scalars, scores[cell], lse)
+            grads[cell] *= scores[cell]
         self.visit.hide([scores, grads], 0.0)
         drop(cores, scores, kept)
         return scores, grads

@@ -3,7 +3,9 @@
 Every option is run-time data, behind a branch that a whole warp takes or skips.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from longattn._spec.signatures.attention import CUDA_TILED_FORWARD
@@ -12,47 +14,49 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa import scalars
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
+from longattn.compiler.kernels.tiled.cuda.own_rows import SPLIT
 from longattn.compiler.kernels.tiled.cuda.thread_block import ThreadBlock
+from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
 #: Rescaling waits until a score passes the maximum by this much. float16 holds e ** 11.
 _SLACK = 4.0
+_VALUES = 1  # After the keys.
 
 
-def generate(name: str, dtype: str, size: int, hold: int, **tile: Any) -> Any:
+def generate(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """Take an online softmax over the tiles of keys."""
     with cu.Definition(name) as kernel:
         s = scoring.Scoring(kernel.declare(CUDA_TILED_FORWARD, dtype), scalars)
-        block = ThreadBlock(kernel, s, size, **tile)
-        cores, dropout = block.cores, s.dropout(block.batch, block.head)
-        walk = block.walk(block.head, dropout)
-        multiply, softmax = cores.multiplier(block.own_tiles[0], bool(hold)), _OnlineSoftmax(block)
-        with walk.visits() as visit:
-            weights = multiply(visit.tiles[0])
-            factor = _make_increasing(block, weights)
+        block = ThreadBlock(kernel, s, size, [s.a.out], [_VALUES], **tile)
+        cores, softmax = block.cores, _OnlineSoftmax(block)
+        with block.visits() as (visit, (multiply,)):
+            weights = multiply(visit)
+            factor = _make_increasing(block, visit, weights)
             visit.hide([weights], -math.inf)
             softmax.raise_maximum(weights, factor)
 
             def weigh_values(plain: bool) -> None:
-                kept = None if plain else block.kept(dropout, visit)
+                kept = None if plain else visit.kept()
                 softmax.weigh(weights, factor, fused=plain)
                 drop(cores, weights, kept)
-                cores.accumulate(softmax.sums, weights, visit.tiles[1], size)
+                block.accumulate(softmax.sums, weights, visit, _VALUES)
 
             large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-            choose_path(cores, [dropout.active, large], weigh_values)
+            choose_path(cores, [s.dropping, large], weigh_values)
         softmax.finish()
     return kernel.function
 
 
-def _make_increasing(block: ThreadBlock, scores: Array) -> Expr:
+def _make_increasing(block: ThreadBlock, visit: Visit, scores: Array) -> Expr:
     """Rewrite products so that a positive factor, which is returned, makes them scores."""
     s = block.scoring
-    rewritten = cu.any_of(s.capped, s.a.scale <= 0)
+    rewritten = cu.any_of(s.capped, s.biased, s.a.scale <= 0)
     with cu.when(rewritten):
         with elements(block.cores) as cell:
             scores[cell] = s.scale(scores[cell])
         with cu.when(s.capped), elements(block.cores) as cell:
             scores[cell], _ = s.cap(cu.let(scores[cell]))
+        visit.add_bias(scores)
     return cu.select(rewritten, 1.0, s.a.scale)
 
 
@@ -64,12 +68,13 @@ class _OnlineSoftmax:
         cores, s = self._cores, self._s
         self.top, self._total = (cu.registers((cores.thread_rows,), "float32") for _ in range(2))
         self.sums = cores.accumulator(cores.size)
+        first = block.rows.common[SPLIT] == 0
         with cu.unrolled(cores.thread_rows) as r:
-            position = cu.let(cu.maximum(block.rows.position(cores.row(r)), 0))
-            top, total = s.start((block.batch, block.head, position))
-            self.top[r], self._total[r] = top, total * (1 / cores.lanes)
-        with cu.when(s.resumes), self._runs() as (cells, place):
-            values = s.a.carried_sums.load_vector((block.batch, block.head, *place), len(cells))
+            top, total = s.start(block.side.where(block.rows.place(cores.row(r))))
+            self.top[r] = cu.select(first, top, scoring.LOWEST)
+            self._total[r] = cu.select(first, total * (1 / cores.lanes), 0)
+        with cu.when(cu.all_of(s.resumes, first)), self._carried() as (cells, where):
+            values = s.a.carried_sums.load_vector(where, len(cells))
             for cell, value in zip(cells, values, strict=True):
                 self.sums[cell] = value
 
@@ -113,27 +118,45 @@ class _OnlineSoftmax:
             self._total[r] += cu.warp_sum(part.value, cores.lanes) * (1 / cores.lanes)
 
     def finish(self) -> None:
-        """Write the results, or leave the sums for another launch."""
+        """Write the results, or leave the sums for `merge` or for another launch."""
         block, cores, a = self._block, self._cores, self._s.a
         factors = cu.registers((cores.thread_rows,), "float32", name="factors")
         with cu.unrolled(cores.thread_rows) as r:
             total = cu.warp_sum(self._total[r], cores.lanes)
             factors[r], lse = self._s.finish(self.top[r], total)
-            query = block.batch, block.head, cu.let(block.rows.position(cores.row(r)))
-            with cu.when(cu.all_of(cores.leads_rows, query[2] >= 0)):
-                a.lse[query] = lse
+            place, softmax = block.rows.place(cores.row(r)), [self.top[r], total]
+            leads = cores.leads_rows, place.position >= 0, cu.cast(block.first_column, "int32") == 0
+
+            def unsplit() -> None:
+                a.lse[query := block.side.where(place)] = lse
                 with cu.when(a.suspend != 0):
-                    a.carried_softmax.store_vector((*query, 0), [self.top[r], total])
+                    a.carried_softmax.store_vector((*query, 0), softmax)
+
+            with cu.when(cu.all_of(*leads)):
+                slot = block.rows.slot(cores.row(r)).position, 0
+                cu.branch(
+                    block.rows.is_split,
+                    lambda: a.split_softmax.store_vector(slot, softmax),
+                    unsplit,
+                )
 
         def suspend() -> None:
-            with self._runs() as (cells, place):
-                where = block.batch, block.head, *place
+            with self._carried() as (cells, where):
                 a.carried_sums.store_vector(where, [self.sums[cell] for cell in cells])
 
+        def write() -> None:
+            block.scale(self.sums, lambda r: factors[r])
+            block.store(self.sums, 0, a.out)
+
         cu.branch(
-            a.suspend != 0, suspend, lambda: block.store(self.sums, lambda r: factors[r], 0, a.out)
+            block.rows.is_split,
+            lambda: block.store_split(self.sums, a.split_sums),
+            lambda: cu.branch(a.suspend != 0, suspend, write),
         )
 
-    def _runs(self) -> Any:
-        size = cu.cast(self._s.a.value_size, "int32")
-        return self._cores.runs(self._cores.size, size, self._block.rows.position)
+    @contextlib.contextmanager
+    def _carried(self) -> Iterator[tuple[list[tuple[Expr, Expr]], tuple[Expr, ...]]]:
+        block = self._block
+        size = cu.cast(self._s.a.value_size, "int32") - block.first_column
+        with self._cores.runs(block.width, size, block.rows.place) as (cells, place, column):
+            yield cells, (*block.side.where(place), block.first_column + column)

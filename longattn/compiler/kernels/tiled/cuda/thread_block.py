@@ -1,18 +1,22 @@
 """What the tiled kernels have in common: how a block of threads starts and ends."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
-from longattn.compiler.isa.warp_cores import THREADS, Rows, cores_for
-from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows, Side
-from longattn.compiler.kernels.tiled.cuda.walk import COPIED, Scratch, Visit, Walk
-from longattn.compiler.kernels.tiled.lines import Lines
-from longattn.compiler.scoring import Dropout, Scoring
+from longattn.compiler.isa.warp_cores import THREADS, Place, Rows, cores_for
+from longattn.compiler.kernels.tiled.cuda.grid import Grid
+from longattn.compiler.kernels.tiled.cuda.own_rows import BATCH, HEAD, OwnRows, Side
+from longattn.compiler.kernels.tiled.cuda.visit import Visit
+from longattn.compiler.kernels.tiled.cuda.walk import COPIED, Scratch, Walk
+from longattn.compiler.scoring import Scoring
 
 #: The log-sum-exp of a query that takes no part in the backward pass.
 OFF = math.inf
+
+Product = Callable[[Visit], Array]
 
 
 class _Keys(Side):
@@ -20,12 +24,12 @@ class _Keys(Side):
 
     are_keys = True
 
-    def fetch(self, position: Expr, wanted: Expr) -> tuple[Expr, list[Expr]]:
-        return self.scoring.is_real(self.batch, position, wanted), []
+    def fetch(self, place: Place) -> tuple[Expr, list[Expr]]:
+        return self.scoring.is_real(self.batch, place.position, place.position >= 0), []
 
 
 class Statistics(Side):
-    """One head's queries in the backward pass, less those that are switched off.
+    """Queries in the backward pass, less those that are switched off.
 
     Each has its log-sum-exp, and its `scoring.delta`.
     """
@@ -33,19 +37,23 @@ class Statistics(Side):
     extras = 2
     LSE, DELTA = range(extras)
 
-    def fetch(self, position: Expr, wanted: Expr) -> tuple[Expr, list[Expr]]:
+    def fetch(self, place: Place) -> tuple[Expr, list[Expr]]:
         lse, delta = cu.Variable(OFF, name="lse"), cu.Variable(0.0, name="delta")
-        with cu.when(wanted):
-            where = self.batch, self.head, position, 0
+        with cu.when(self.wanted(place.position)):
+            where = self.batch, self.head + place.member, place.position, 0
             lse.value, delta.value = self.scoring.a.statistics.load_vector(where, self.extras)
         return lse.value != OFF, [lse.value, delta.value]
+
+    def wanted(self, position: Expr) -> Expr:
+        return position >= 0
 
 
 class ThreadBlock:
     """Launches the grid, and starts to copy the block's own rows: queries, or keys.
 
-    `head` counts the heads of the results, and each of those stands for `heads_each` query heads.
-    With several `parts`, each block writes one part of the head size.
+    A block writes `width` columns of its results, from `first_column` on. If it is `wide`, a row
+    would not fit in shared memory: products read their operands in place, and the tiles in shared
+    memory hold only the block's columns of what is `summed`.
     """
 
     def __init__(
@@ -53,83 +61,122 @@ class ThreadBlock:
         kernel: cu.Definition,
         scoring: Scoring,
         size: int,
+        results: Sequence[Array],
+        summed: Sequence[int],
         *,
-        backward: bool = False,
+        queries: type[Side] = Side,
         owns_keys: bool = False,
-        parts: int = 1,
+        width: int | None = None,
+        wide: int = 0,
         rows: int,
         columns: int,
         resident: int,
+        hold: int = 0,
     ) -> None:
-        self.scoring, a, self._width = scoring, scoring.a, size // parts
-        self._backward, self._owns_keys = backward, owns_keys
-        length = cu.let(cu.cast(a.keys if owns_keys else a.queries, "int32"), "length")
-        lines = Lines(a.block_size, a.dilation, cu.const(0, "int32"), length)
-        per_line = cu.let(cu.ceil_div(lines.longest, rows), "per_line")
-        self.heads_each = (
-            cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
-        )
-        # Neighbouring blocks take neighbouring tiles, and so meet the same columns in the cache.
-        grid = a.head_count, lines.count, per_line, parts
-        index, thread = kernel.launch(math.prod(grid, start=a.batch), THREADS, resident)
+        """`summed` numbers the other side's tensors whose rows are added up into the results."""
+        self.scoring, a, self.width = scoring, scoring.a, width or size
+        self._queries, self._owns_keys, self._hold = queries, owns_keys, bool(hold)
+        self._wide, self._staged = wide, summed if wide else range(2)
+        widest = [cu.cast(x.shape[3], "int32") for x in results] or [1]
+        parts = cu.let(cu.ceil_div(cu.maximum(widest[0], widest[-1]), size)) if wide else None
+        parts = size // self.width if parts is None else parts
+        # Each head of the keys' results stands for so many query heads.
+        self._heads = cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
+        grid = Grid(kernel, a, a.keys if owns_keys else a.queries)
+        most = cu.ceil_div(grid.most_rows, rows), a.spread * cu.ceil_div(grid.split_rows, rows)
+        share, number, thread = grid.launch(cu.maximum(*most) * parts, THREADS, resident)
 
         self.cores = cores = cores_for(a.query.dtype, size, rows, columns, thread)
-        self.batch, head, line, tile, part = cu.unravel(index, *grid)
-        self.head, self.first_column = cu.let(a.first_head + head, "head"), part * self._width
-        self.key_head = cu.let(cu.div(self.head * self.heads_each, scoring.group), "key_head")
-
-        side, sources = self._side(owns_keys, self.head)
+        owned = 1 if wide else len(self._tensors(owns_keys))
         arrays = cu.dynamic_shared(
-            *[((rows * cores.pitch,), cores.dtype)] * len(sources),
-            *[((COPIED, columns * cores.pitch), cores.dtype)] * 2,
+            *[((rows * cores.pitch,), cores.dtype)] * owned,
+            *[((COPIED, columns * cores.pitch), cores.dtype)] * len(self._staged),
             *Scratch.shapes(cores, Statistics.extras if owns_keys else 0),
         )
-        self.own_tiles, rest = arrays[: len(sources)], arrays[len(sources) :]
-        self._stages, self._scratch = rest[:2], Scratch(*rest[2:])
-        self.rows = OwnRows(cores, side, *lines.line(line), tile)
-        cores.copy(rows, self.rows.find_position, *zip(self.own_tiles, sources, strict=True))
-        self.rows.find_bounds(self._scratch.rows, self._scratch.summaries, masks_idle=not backward)
+        self._own_tiles, self._stages = arrays[:owned], arrays[owned:-4]
+        self._scratch = scratch = Scratch(*arrays[-4:])
 
-    def _side(self, keys: bool, head: Expr) -> tuple[Side, list[Rows]]:
-        """Return the block's keys, or one head's queries, with their tensors."""
+        tiles = cu.let(cu.ceil_div(share.rows, rows), "tiles")
+        kernel.leave_unless(number < tiles * share.splits * parts)
+        split, tile, part = cu.unravel(number, tiles, parts)
+        self.first_column = cu.let(part * self.width) if wide or self.width < size else 0
+        self.rows = OwnRows(cores, share, tile, split, scratch.rows, scratch.summaries)
+        self.batch, self.head = self.rows.common[BATCH], self.rows.common[HEAD]
+        self.side = self._side(owns_keys, self.head)
+        if not wide:
+            sources = self._sources(owns_keys, self.head * self._heads)
+            cores.copy(rows, self.rows.place, *zip(self._own_tiles, sources, strict=True))
+
+    def _side(self, keys: bool, head: Expr) -> Side:
+        return (_Keys if keys else self._queries)(self.scoring, self.batch, head)
+
+    def _tensors(self, keys: bool) -> list[Array]:
         a = self.scoring.a
         if keys:
-            tensors = self.scoring.key_rows(self.batch, self.key_head)
-            return _Keys(self.scoring, self.batch, head), [Rows.of(x) for x in tensors]
-        kind, inputs = (Statistics, [a.query, a.grad_out]) if self._backward else (Side, [a.query])
-        return kind(self.scoring, self.batch, head), [
-            Rows.of(x.at(self.batch, head)) for x in inputs
-        ]
+            return [a.key, a.value]
+        return [a.query] if self._queries is Side else [a.query, a.grad_out]
 
-    def walk(self, query_head: Expr, dropout: Dropout) -> Walk:
-        side, sources = self._side(not self._owns_keys, query_head)
-        self.rows.store_hashes(dropout.key if self._owns_keys else dropout.query)
-        pairs = list(zip(self._stages, sources, strict=True))
-        return Walk(self.rows, side, self._scratch, pairs, dropout)
+    def _sources(self, keys: bool, query_head: Expr, first_column: Expr = 0) -> list[Rows]:
+        head = cu.let(cu.div(query_head, self.scoring.group)) if keys else query_head
+        return [Rows.of(x, self.batch, head, first_column) for x in self._tensors(keys)]
 
-    def kept(self, dropout: Dropout, visit: Visit) -> Array:
-        """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""
-        cores = self.cores
-        bits = cu.registers((cores.thread_rows,), "uint32", 2**32 - 1, "kept")
-        with cu.when(dropout.active), cu.unrolled(cores.thread_rows) as r:
-            own = cu.let(self.rows.hash(r))
-            with cu.unrolled(cores.thread_columns) as c:
-                dropped = cu.cast(cu.negate(dropout.keeps(own, visit.hash(c))), "uint32")
-                bits[r] ^= dropped << cu.cast(c, "uint32")
-        return bits
+    @contextlib.contextmanager
+    def visits(self) -> Iterator[tuple[Visit, list[Product]]]:
+        """Loop over the tiles of all heads and laps, with a product for each own tensor."""
+        s, owns_keys = self.scoring, self._owns_keys
+        with cu.loop(0, self._heads * s.laps, unroll=1) as turn:
+            member, lap = cu.unravel(turn, s.laps) if owns_keys else (0, turn)
+            head = cu.let(self.head * self._heads + member, "query_head")
+            dropout = s.dropout(self.batch, head)  # With dropout, no heads are folded.
+            row_hash = dropout.key if owns_keys else dropout.query
+            self.rows.start_lap(self._side(owns_keys, head), lap, row_hash, self._queries != Side)
+            sources = self._sources(not owns_keys, head, self.first_column if self._wide else 0)
+            stages = list(zip(self._stages, (sources[n] for n in self._staged), strict=True))
+            other = self._side(not owns_keys, head)
+            walk = Walk(self.rows, other, self._scratch, stages, dropout)
+            products = [self._product(n, head) for n in range(len(self._tensors(owns_keys)))]
+            with walk.visits() as visit:
+                yield visit, products
 
-    def store(self, sums: Array, factor: Callable[[Expr], Expr], own: int, out: Array) -> None:
-        """Scale each row and write it out, by way of the own tile with that number.
+    def _product(self, n: int, head: Expr) -> Product:
+        if not self._wide:
+            multiply = self.cores.multiplier(self._own_tiles[n], self._hold)
+            return lambda visit: multiply(visit.tiles[n])
+        own, other = (self._sources(x, head)[n] for x in (self._owns_keys, not self._owns_keys))
+        return lambda visit: self.cores.multiply_in_place(own, self.rows.place, other, visit.place)
 
-        A factor of 0 gives zeros, whatever the sums hold.
-        """
-        cores = self.cores
-        with cu.unrolled(cores.thread_rows) as r:
+    def accumulate(self, sums: Array, weights: Array, visit: Visit, n: int) -> None:
+        """Add up the block's columns of the other side's tensor `n`."""
+        tile = visit.tiles[self._staged.index(n)]
+        tile = tile if self._wide else tile.moved(self.first_column)
+        self.cores.accumulate(sums, weights, tile, self.width)
+
+    def scale(self, sums: Array, factor: Callable[[Expr], Expr]) -> None:
+        """Multiply each row by its factor. A factor of 0 gives zeros, whatever the sums hold."""
+        with cu.unrolled(self.cores.thread_rows) as r:
             each = cu.let(factor(r), "factor")
-            with cu.unrolled(self._width // cores.lanes) as d:
+            with cu.unrolled(self.width // self.cores.lanes) as d:
                 sums[r, d] = cu.select(each == 0, 0, sums[r, d] * each)
-        rows = Rows.of(out.at(self.batch, self.head), self.first_column)
-        cores.store(sums, self._width, self.own_tiles[own], rows, self.rows.position)
 
-    def store_gradient(self, sums: Array, factor: Expr, own: int, out: Array) -> None:
-        self.store(sums, lambda r: cu.select(self.rows.idle(r), 0, factor), own, out)
+    def store(self, sums: Array, own: int, out: Array) -> None:
+        """Write the rows out, by way of the own tile with that number."""
+        tile = self._own_tiles[0 if self._wide else own]
+        self.cores.store(sums, self.width, tile, self._rows_of(out), self.rows.place)
+
+    def store_split(self, sums: Array, slots: Array) -> None:
+        size = cu.cast(slots.shape[1], "int32") - self.first_column
+        with self.cores.runs(self.width, size, self.rows.slot) as (cells, slot, column):
+            where = slot.position, self.first_column + column
+            slots.store_vector(where, [sums[cell] for cell in cells])
+
+    def store_gradient(self, sums: Array, factor: Expr, own: int, out: Array, slots: Array) -> None:
+        def whole() -> None:
+            with cu.when(self.scoring.a.adding != 0):
+                self.cores.add_stored(sums, self.width, self._rows_of(out), self.rows.place)
+            self.store(sums, own, out)
+
+        self.scale(sums, lambda r: cu.select(self.rows.idle(r), 0, factor))
+        cu.branch(self.rows.is_split, lambda: self.store_split(sums, slots), whole)
+
+    def _rows_of(self, tensor: Array) -> Rows:
+        return Rows.of(tensor, self.batch, self.head, self.first_column)

@@ -1,0 +1,93 @@
+"""One tile of columns, and what is known of a thread's pairs of a query and a key in it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from longattn.compiler import ir
+from longattn.compiler.cuda import primitives as cu
+from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.isa.warp_cores import Place
+from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
+from longattn.compiler.scoring import Bias, Dropout, in_cells
+
+POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A tile that is ready in shared memory. Rare options are read from global memory."""
+
+    rows: OwnRows
+    dropout: Dropout
+    tiles: list[Array]
+    columns: Array
+    extras: Array
+    on_edge: Expr  # Whether any of this warp's elements is hidden.
+
+    def place(self, column: Expr) -> Place:
+        return Place(self.columns[POSITION, column])
+
+    def extra(self, field: int, c: Expr) -> Expr:
+        return self.extras[field, self.rows.cores.column(c)]
+
+    def hide(self, arrays: Sequence[Array], value: float) -> None:
+        """Overwrite the elements that the pattern hides."""
+        cores, s = self.rows.cores, self.rows.side.scoring
+
+        def keep(cell: tuple[Expr, Expr], seen: Expr) -> None:
+            seen = cu.let(seen)
+            for array in arrays:
+                array[cell] = cu.select(seen, array[cell], value)
+
+        with cu.when(self.on_edge):
+            with cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
+                position, label = (self.columns[n, cores.column(c)] for n in (POSITION, LABEL))
+                keep((r, c), self.rows.bounds(r).hold(position, label))
+            boxed = s.boxed if self.rows.side.are_keys else s.celled
+            with cu.when(boxed), self.queries() as (query, keys):
+                low, high, *ends = s.box(query, self.rows.lap).load_vector(0, 4)
+                with keys() as (cell, key):
+                    own = ir.read(s.celled, lambda: s.cells(query[1])[key], ends[0])
+                    inside = cu.let(low <= key) & cu.let(key <= high)
+                    keep(cell, inside & cu.let(in_cells(own, ends[0], ends[1], s.a.guards)))
+
+    def add_bias(self, scores: Array) -> None:
+        s = self.rows.side.scoring
+        with cu.when(s.biased), self.queries() as (query, keys):
+            bias = Bias(s.a, query)
+            with keys() as (cell, key):
+                scores[cell] += bias.of(key)
+
+    def kept(self) -> Array:
+        """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""
+        cores = self.rows.cores
+        bits = cu.registers((cores.thread_rows,), "uint32", 2**32 - 1, "kept")
+        with cu.when(self.dropout.active), cu.unrolled(cores.thread_rows) as r:
+            own = cu.let(self.rows.hash(r))
+            with cu.unrolled(cores.thread_columns) as c:
+                other = cu.cast(self.columns[HASH, cores.column(c)], "uint32")
+                dropped = cu.cast(cu.negate(self.dropout.keeps(own, other)), "uint32")
+                bits[r] ^= dropped << cu.cast(c, "uint32")
+        return bits
+
+    @contextlib.contextmanager
+    def queries(self) -> Iterator[tuple[tuple[Expr, Expr, Expr], Callable[[], Any]]]:
+        """Loop over a thread's queries. Each comes with a loop over its cells and their keys."""
+        cores, side = self.rows.cores, self.rows.side
+        axes = [
+            (cores.thread_rows, lambda r: self.rows.place(cores.row(r))),
+            (cores.thread_columns, lambda c: self.place(cores.column(c))),
+        ]
+        order = -1 if side.are_keys else 1
+        (query_count, query_at), (key_count, key_at) = axes[::order]
+        with cu.unrolled(query_count) as i:
+
+            @contextlib.contextmanager
+            def keys() -> Iterator[tuple[tuple[Expr, ...], Expr]]:
+                with cu.unrolled(key_count) as j:
+                    yield (i, j)[::order], cu.let(cu.maximum(key_at(j).position, 0))
+
+            yield side.where(query_at(i)), keys
+            cu.warp_barrier()  # Or all queries' loads would start at once, and registers spill.

@@ -1,0 +1,76 @@
+"""Turns each kind of bias into the one table that kernels read, and its gradient back."""
+
+import torch
+from torch import Tensor
+
+from longattn._spec.signatures.attention import BIAS_MARGIN, BY_DISTANCE, BY_KEY, SLOPE
+from longattn.ops._backends.launch import Arguments
+from longattn.ops._sums import ordered_sum
+
+
+class BiasTable:
+    """`source` is a tensor bias, a `RelativeBias`'s table or an `Alibi`'s slopes, by `kind`."""
+
+    def __init__(
+        self,
+        source: Tensor,
+        kind: int,
+        origin: int,
+        sizes: tuple[int, int, int, int],
+        distances: tuple[int, int] | None,
+    ) -> None:
+        """`distances` are the least and the greatest from a query to a key that it may see."""
+        self._shape, self._dtype, self._sizes = source.shape, source.dtype, sizes
+        self._leading = _four_axes(source, kind).shape[:3]
+        self._count, self._used = _four_axes(source, kind).shape[3], slice(None)
+        if kind == BY_DISTANCE and distances is not None:  # The rest of a long table costs nothing.
+            first, last = (min(max(origin + x, 0), self._count - 1) for x in distances)
+            self._used, origin = slice(first, last + 1), origin - first
+        if kind == BY_KEY and self._count != sizes[3]:  # It is the same for all keys.
+            self._source_kind, kind = BY_KEY, BY_DISTANCE
+        else:
+            self._source_kind = kind
+        self._kind, self._margin = kind, 0 if kind == BY_KEY else BIAS_MARGIN
+        self._origin = origin + self._margin
+
+    def settings(self, source: Tensor) -> Arguments:
+        """A tensor is converted anew for each pass, so that no copy of it lives in between."""
+        table = _four_axes(source.detach(), self._source_kind)[..., self._used]
+        distinct = table[tuple(slice(None if stride else 1) for stride in table.stride())]
+        table = distinct.float().expand(*distinct.shape[:3], table.shape[3])
+        if self._margin and table.shape[3] == 1:
+            table = table.expand(-1, -1, -1, 1 + 2 * self._margin)
+        elif self._margin:
+            first, last = (x.expand(-1, -1, -1, self._margin) for x in _ends(table, 1))
+            table = torch.cat([first, table, last], 3)
+        table = table.expand(*self._sizes[:3], -1)
+        return {"bias": table, "bias_kind": self._kind, "origin": self._origin}
+
+    def zero_gradient(self, table: Tensor) -> Tensor:
+        """Return the launchers' `grad_bias`, given the settings' `bias`."""
+        return table.new_zeros((*table.shape[:2], self._leading[2], table.shape[3]))
+
+    def gradient(self, grad: Tensor) -> Tensor:
+        """Return the gradient of the source. This overwrites `grad`."""
+        for axis in 0, 1:
+            grad = ordered_sum(grad, axis) if self._leading[axis] == 1 else grad
+        if self._margin:
+            first, last = (ordered_sum(x, 3) for x in _ends(grad, self._margin))
+            inner = grad[..., self._margin : -self._margin]
+            inner[..., :1] += first
+            inner[..., -1:] += last
+            grad = grad.new_zeros((*self._leading, self._count))
+            grad[..., self._used] = inner
+        return grad.reshape(self._shape).to(self._dtype, copy=grad._base is not None).contiguous()
+
+
+def _four_axes(source: Tensor, kind: int) -> Tensor:
+    if kind == SLOPE:
+        source = source[..., None, None]
+    elif kind == BY_DISTANCE:
+        source = source[:, None]
+    return source[(None,) * (4 - source.dim())]
+
+
+def _ends(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    return table[..., :count], table[..., -count:]

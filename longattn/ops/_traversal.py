@@ -1,0 +1,151 @@
+"""Turns a `Traversal` into what kernels read: lists, boxes and cells. Nothing waits for a GPU."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from longattn._spec.limits import MAX_LENGTH
+from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW, HIGH, LOW
+from longattn.ops import _backends, _compressed, _grids
+from longattn.ops._backends.interface import Traversal
+from longattn.ops._backends.launch import Arguments
+
+NEUTRAL: Arguments = {
+    **dict.fromkeys(("listed_size", "longest", "guards", "bias_kind", "origin"), 0),
+    **dict.fromkeys(("threshold", "suspend", "adding"), 0),
+    "boost": 1.0,
+}
+PATTERN_TABLES = frozenset({"lists", "indices", "lines", "order", "boxes", "cells", "by_key"})
+#: Smaller blocks would leave a tile nearly empty.
+_LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
+
+Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
+
+
+def lower(
+    traversal: Traversal, sizes: Sizes, positions: Tensor | None, device: torch.device
+) -> Arguments:
+    """Return the pattern's settings. `positions`, if any, replace the queries' `q_offset`."""
+    left, right, dilation, q_offset, block_size, adjacency, table, stops, _, grid = traversal
+    found: Arguments = {"left": left, "right": right, "dilation": dilation, "q_offset": q_offset}
+    found["block_size"] = block_size
+    if adjacency is not None:
+        found |= _of_adjacency(traversal, sizes)
+    elif table is not None and stops is not None:
+        found["boxes"] = disjoint_boxes(table, stops, sizes[3])
+    elif table is not None:
+        found |= _of_selection(traversal, _four_axes(table), sizes)
+    elif grid:
+        found |= _grids.settings(grid, sizes[0], device)
+    if positions is not None and (min(left, right) < MAX_LENGTH or max(dilation) > 1):
+        found |= _of_band(traversal, positions, sizes[3])
+    for name in ("boxes", "lists") if len(found) > 5 else ():
+        if name in found:
+            found[name] = _for_batch(found[name], sizes[0])
+    return found
+
+
+def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
+    """Return the settings' `fold`."""
+    tables = (settings[name].shape[1] for name in ("boxes", "lists") if name in settings)
+    return math.gcd(*(heads // n for n in (key_heads, len(settings["dilation"]), *tables)))
+
+
+def family(traversal: Traversal, settings: Arguments, on_cpu: bool) -> str:
+    """Choose the kernels."""
+    if "lists" not in settings or "lines" in settings:
+        return "tiled"
+    if traversal.adjacency is not None:
+        return "tiled" if traversal.block_size else "gather"
+    rows, columns = traversal.block_size, traversal.key_block
+    if settings["inference"] and "seed" not in settings:
+        rows, columns = (
+            rows * settings["fold"] * _LEAST_TILED_BLOCK // _LEAST_TILED_ROWS,
+            MAX_LENGTH,
+        )
+        rows = max(rows, traversal.block_size)
+    # CUDA's backward pass also makes tiles of a block of keys.
+    return "tiled" if (rows if on_cpu else min(rows, columns)) >= _LEAST_TILED_BLOCK else "gather"
+
+
+def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:
+    assert traversal.adjacency is not None
+    pointers, indices, transposed_pointers, transposed_indices = traversal.adjacency
+    size = traversal.block_size or 1
+    heads = (len(pointers) - 1) // -(-sizes[2] // size)
+
+    def side(pointers: Tensor, indices: Tensor) -> Arguments:
+        rows = (len(pointers) - 1) // heads
+        lists = pointers.as_strided((sizes[0], heads, rows, 2), (0, rows, 1, 1))
+        return {"lists": lists, "indices": indices, "block_size": size, "listed_size": size}
+
+    return side(pointers, indices) | {
+        "by_key": lambda: side(transposed_pointers, transposed_indices)
+    }
+
+
+def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Arguments:
+    size, key_block = traversal.block_size, traversal.key_block
+    limit = -(-sizes[3] // key_block)
+    lists, indices = _backends.launcher(table.device, "_tensors").tidy(table, limit)
+
+    def by_key() -> Arguments:
+        pointers, rows, _ = _compressed.transpose_table(indices, limit)
+        strides = table.shape[1] * limit, limit, 1, 1
+        lists = pointers.int().as_strided((*table.shape[:2], limit, 2), strides)
+        blocks = {"block_size": key_block, "listed_size": size}
+        return blocks | {"lists": _for_batch(lists, sizes[0]), "indices": rows.int()}
+
+    found = {"lists": lists, "indices": indices.flatten(), "listed_size": key_block}
+    return found | {"by_key": by_key}
+
+
+def disjoint_boxes(start: Tensor, stop: Tensor, keys: int) -> Tensor:
+    """Cut from each range what an earlier-starting one has. Each stays in its column, its lap."""
+    start, stop = (x.clamp(0, keys) for x in map(_four_axes, (start, stop)))
+    if start.shape[3] > 1:
+        start, stop = torch.broadcast_tensors(start, stop)
+        ordered, order = start.sort(stable=True)
+        taken = stop.gather(3, order).cummax(3).values
+        ordered[..., 1:] = torch.maximum(ordered[..., 1:], taken[..., :-1])
+        start = torch.empty_like(ordered).scatter_(3, order, ordered)
+    elif not start.shape[3]:
+        start = stop = start.new_zeros((1, 1, start.shape[2], 1))
+    return _boxes(start, stop - 1)
+
+
+def _of_band(traversal: Traversal, positions: Tensor, keys: int) -> Arguments:
+    """Spell a band as a box for each query. A cell is a position's residue class."""
+    left, right, dilation = traversal[:3]
+    step, centre = dilation[0], positions[:, None, :, None]
+    steps = _backends.launcher(positions.device, "_tensors").int_table
+    if len(dilation) > 1:
+        step = steps(dilation, positions.device).long()[:, None, None]
+    boxes = _boxes((centre - left * step).clamp(min=0), (centre + right * step).clamp(max=keys - 1))
+    found = {"left": MAX_LENGTH, "right": MAX_LENGTH, "dilation": (1,), "boxes": boxes}
+    if max(dilation) > 1:
+        boxes[..., CELL_LOW] = boxes[..., CELL_HIGH] = centre % step
+        cells = torch.arange(keys, device=positions.device) % step
+        found |= {"cells": cells.view(-1, keys).int(), "guards": -(2**31)}
+    return found
+
+
+def _boxes(low: Tensor, high: Tensor) -> Tensor:
+    empty = low > high
+    boxes = low.new_zeros((*empty.shape, 4), dtype=torch.int32)
+    boxes[..., LOW], boxes[..., HIGH] = low.where(~empty, MAX_LENGTH), high.where(~empty, -1)
+    return boxes
+
+
+def _four_axes(table: Tensor) -> Tensor:
+    """Return (batch or 1, heads, rows, n) in 32 or 64 bits, without what `expand` repeats."""
+    table = table if table.dim() == 4 else table[None, None]
+    table = table[tuple(slice(None if table.stride(axis) else 1) for axis in (0, 1))]
+    if table.dtype == torch.uint64:  # What passes 2**63 is still past the keys.
+        return table.view(torch.int64).where(table.view(torch.int64) >= 0, MAX_LENGTH)
+    return table if table.dtype in (torch.int32, torch.int64) else table.long()
+
+
+def _for_batch(table: Tensor, batch: int) -> Tensor:
+    return table if len(table) == batch else table.expand(batch, *table.shape[1:])

@@ -1,0 +1,109 @@
+"""`Select`: any table is safe, its order is free, and a model can learn through it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import oracle
+
+import longattn
+from longattn import Select
+
+BLOCKS = [(1, 1), (1, 16), (4, 3), (16, 16), (40, 1)]
+
+
+def table(*shape, high, seed=0):
+    return torch.randint(-2, high + 2, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_the_mask_follows_the_definition():
+    index = table(7, 4, high=6)
+    expected = [
+        [j // 5 in index[i // 3].tolist() and j <= i + 4 for j in range(27)] for i in range(20)
+    ]
+    assert Select(index, (3, 5), causal=True).to_dense(20, 27, q_offset=4).tolist() == expected
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_order_repeats_and_wild_entries_change_no_bit(block, device):
+    inputs = oracle.inputs(
+        70, 90, batch=2, heads=4, key_heads=1, dtype=torch.float16, device=device
+    )
+    index, huge = table(2, 2, -(-70 // block[0]), 5, high=90 // block[1]), torch.iinfo(torch.int64)
+    wild = torch.tensor([huge.min, huge.max, 2**32 + 1, -(2**32), 2**31]).expand_as(index)
+    expected = oracle.check(*inputs, Select(index, block, causal=True))
+    other = Select(torch.cat([index.flip(3), wild, index], 3), block, causal=True)
+    assert all(map(torch.equal, oracle.check(*inputs, other), expected))
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_the_same_bits_at_any_thread_count(block):
+    inputs = oracle.inputs(300, 5000, heads=2, key_heads=1)
+    pattern = Select(
+        table(1, 2, -(-300 // block[0]), 140 // block[1] + 3, high=5000 // block[1]), block
+    )
+    bias = longattn.RelativeBias(torch.rand(2, 500), 4000)
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern, bias=bias))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("slots", [0, 1, 200])
+def test_a_latent_head_shared_by_many(slots, device):
+    sizes = {"heads": 16, "key_heads": 1, "size": 576, "value_size": 512, "dtype": torch.bfloat16}
+    query, key, _ = oracle.inputs(2, 150, **sizes, device=device)
+    oracle.check(query, key, key[..., :512], Select(table(2, slots, high=150)))
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "arguments"),
+    [
+        (ValueError, "batch or heads", (table(1, 9, 2, high=9),)),
+        (TypeError, "must be a pair", (table(9, 2, high=9), 4)),
+        (ValueError, "at least 1", (table(9, 2, high=9), (0, 4))),
+        (ValueError, "needs 3 rows for 9 queries", (table(9, 2, high=9), (4, 4))),
+        (TypeError, "True or False", (table(9, 2, high=9), (1, 1), 1)),
+        (TypeError, "must hold integers", (torch.ones(9, 2, dtype=torch.bool),)),
+    ],
+)
+def test_bad_arguments(error, words, arguments):
+    with pytest.raises(error, match=words):
+        longattn.attention(*oracle.inputs(9), Select(*arguments))
+
+
+class Model(torch.nn.Module):
+    """Each query picks two blocks of 8 by a learned gate, and has a learned relative bias."""
+
+    def __init__(self, attention):
+        super().__init__()
+        self.attention, self.embed = attention, torch.nn.Embedding(16, 32)
+        self.project, self.predict = torch.nn.Linear(32, 96), torch.nn.Linear(32, 16)
+        self.table = torch.nn.Parameter(torch.zeros(2, 12))
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        query, key, value = self.project(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        gate = query @ key.unflatten(2, (-1, 8)).mean(3).mT
+        own = (torch.arange(64) // 8)[:, None].expand(*gate.shape[:3], 1)
+        picked = gate.masked_fill(torch.arange(8) >= own, -1e9).topk(2).indices
+        pattern = Select(torch.cat([picked, own], 3), (1, 8), causal=True)
+        out = self.attention(query, key, value, pattern, bias=longattn.RelativeBias(self.table, 11))
+        return self.predict(x + out.transpose(1, 2).flatten(2))
+
+
+def test_learned_blocks_and_a_learned_bias_train_like_their_dense_twin():
+    def losses(attention):
+        torch.manual_seed(0)
+        model, found = Model(attention), []
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+        for _ in range(40):
+            tokens = torch.randint(16, (8, 64))
+            loss = F.cross_entropy(model(tokens)[:, 2:].mT, tokens[:, :-2])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            found.append(loss.item())
+        return found
+
+    ours, dense = losses(longattn.attention), losses(lambda *x, **y: oracle.attention(*x, **y)[0])
+    assert dense[-1] < dense[0] / 2
+    assert ours == pytest.approx(dense, abs=5e-3)
