@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import children
 
-from longattn import BlockSparse, Graph, Window
+from longattn import BlockSparse, Graph, Neighborhood, Ranges, Select, Window
 from longattn._cli.readers import Sized
 from longattn._cli.show.coverage import coverage
 
@@ -25,17 +25,48 @@ RANDOM = torch.Generator().manual_seed(0)
         lambda q, k: BlockSparse(
             torch.rand(2, -(-q // 8), -(-k // 8), generator=RANDOM) < 0.4, 8, causal=True
         ),
+        lambda q, k: Ranges(*torch.randint(-5, k + 5, (2, 1, 2, q, 3), generator=RANDOM)),
+        lambda q, k: Select(
+            torch.randint(-2, k // 2, (-(-q // 3), 9), generator=RANDOM), (3, 4), True
+        ),
     ],
 )
 def test_each_cell_has_the_share_that_the_dense_mask_has(make, queries, keys):
     pattern = make(queries, keys)
-    mask = pattern.to_dense(queries, keys).expand(2, queries, keys)[1].double()
+    mask = pattern.to_dense(queries, keys).expand(1, 2, queries, keys)[0, 1].double()
     rows = torch.eye(7).double()[torch.arange(queries) * 7 // queries]
     columns = torch.eye(11).double()[torch.arange(keys) * 11 // keys]
     cells = coverage(Sized(pattern, queries, keys, ""), 1, 7, 11)
     assert cells.pairs == mask.sum()
     expected = rows.T @ mask @ columns / torch.outer(rows.sum(0), columns.sum(0))
     torch.testing.assert_close(cells.shares, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("first:2,3", Ranges.first_and_window(2, 3, 60, 60)),
+        ("prefix:7", Ranges.prefix_lm(7, 60, 60)),
+        ("chunks:8,causal=true", Ranges.chunks(8, 60, 60, causal=True)),
+        (
+            "neighborhood:2/3/2,grid=3/4/5,dilation=1/1/2",
+            Neighborhood((3, 4, 5), (2, 3, 2), 1, (1, 1, 2)),
+        ),
+    ],
+)
+def test_a_name_and_a_file_give_the_dense_mask(name, pattern, show, tmp_path):
+    cells = coverage(Sized(pattern, 60, 60, ""), 0, 60, 60)
+    assert torch.equal(cells.shares, pattern.to_dense(60, 60).double())
+    torch.save(pattern, tmp_path / "pattern.pt")
+    named, stored = show(name, "--length", 60)[1], show(tmp_path / "pattern.pt")[1]
+    assert f"{cells.pairs:,} visible" in named
+    assert named.splitlines()[:-2] == stored.splitlines()[:-2]
+
+
+def test_a_table_with_a_batch_shows_its_first_item(show, tmp_path):
+    torch.save(Select(torch.arange(6).view(2, 1, 3, 1), (2, 2)), tmp_path / "index.pt")
+    text = show(tmp_path / "index.pt")[1]
+    assert "the first of 2 in a batch: 6 queries" in text and "12 visible pairs" in text
 
 
 def test_the_command_draws_in_ascii_where_the_terminal_has_nothing_else():

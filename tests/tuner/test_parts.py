@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import oracle
 
-from longattn import BlockSparse, Graph, Window
+from longattn import BlockSparse, Graph, Ranges, Select, Window
 from longattn._cli.children import ChildError, TimeLimitError
 from longattn._cli.readers import Sized
 from longattn._cli.tuner import oracle as tuner_oracle
@@ -22,6 +22,8 @@ RANDOM = torch.Generator().manual_seed(0)
         Window(None, 3, dilation=[1, 2, 3, 40]),
         Graph(torch.randint(-40, 80, (150, 3), generator=RANDOM)),
         BlockSparse(torch.rand(4, 15, 8, generator=RANDOM) < 0.3, 10, causal=True),
+        Ranges(*torch.randint(-5, 90, (2, 1, 2, 150, 2), generator=RANDOM)),
+        Select(torch.randint(-5, 30, (1, 2, 75, 6), generator=RANDOM), (2, 3), causal=True),
     ],
     ids=repr,
 )

@@ -1,5 +1,6 @@
 """Patterns from files: choose an entry, add the settings saved with it, and build the pattern."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from longattn._cli.readers import arrays, kinds, scipy_files
 from longattn._cli.readers.scipy_files import Matrix
-from longattn._cli.readers.sized import Sized
-from longattn.patterns import BlockSparse, Graph, Pattern, _indices
+from longattn._cli.readers.sized import Sized, table_of
+from longattn.patterns import BlockSparse, Graph, Neighborhood, Pattern, Ranges, Select, _indices
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,12 @@ def _check_causal(graph: Graph, request: Request) -> None:
         )
 
 
+def _first_item(pattern: Ranges | Select) -> Pattern:
+    if isinstance(pattern, Ranges):
+        return Ranges(pattern.start[:1], pattern.stop[:1])
+    return Select(pattern.index[:1], pattern.block, pattern.causal)
+
+
 def _sized(pattern: Pattern, request: Request, origin: str) -> Sized:
     queries, keys = request.length, request.keys
     if isinstance(pattern, Graph):
@@ -186,6 +193,17 @@ def _sized(pattern: Pattern, request: Request, origin: str) -> Sized:
         rows, columns = (blocks * pattern.block_size for blocks in pattern._shape[-2:])
         queries = rows if queries is None else queries
         keys = columns if keys is None and rows != columns else keys
+    elif isinstance(pattern, Neighborhood):
+        queries = math.prod(pattern.grid) if queries is None else queries
+    elif isinstance(pattern, Ranges | Select):
+        table = table_of(pattern)
+        if table.dim() == 4 and len(table) > 1:
+            pattern, origin = (
+                _first_item(pattern),
+                f"{origin}, the first of {len(table)} in a batch",
+            )
+        rows = table.shape[-2] * getattr(pattern, "block", (1,))[0]
+        queries = rows if queries is None else queries
     elif queries is None:
         raise ValueError(f"{pattern!r} fits any length. Pass --length.")
     try:

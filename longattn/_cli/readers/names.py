@@ -1,6 +1,7 @@
 """Patterns by name: `window:256`, `pyramid:4/4/4,neighbours=5`."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from longattn._cli.readers.arrays import FORMATS
 from longattn._cli.readers.sized import Sized
-from longattn.patterns import BlockSparse, Graph, Window, _entries
+from longattn.patterns import BlockSparse, Graph, Neighborhood, Ranges, Select, Window, _entries
 from longattn.patterns._base import Pattern
 from longattn.patterns._indices import whole
 
@@ -17,6 +18,11 @@ FORMS = (
     "random:KEYS[,seed=S]",
     "pyramid[:STRIDE/STRIDE/...][,neighbours=N]",
     "bigbird[:BLOCK][,random_blocks=N][,...]",
+    "first:FIRST,LEFT[,right=R]",
+    "prefix:LENGTH",
+    "chunks:SIZE[,causal=true]",
+    "select:ENTRIES[,block=QUERIES/KEYS][,causal=true][,seed=S]",
+    "neighborhood:KERNEL[,grid=A/B/C][,stride=S][,dilation=D][,causal=true]",
 )
 _WORDS = {"none": None, "true": True, "false": False}
 
@@ -39,11 +45,43 @@ def _bigbird(length: int, keys: int, /, block_size: int = 64, **settings: Any) -
     return BlockSparse.bigbird(length, block_size, **settings)
 
 
+def _first(length: int, keys: int, /, first: int, left: int, right: int = 0) -> Pattern:
+    return Ranges.first_and_window(first, left, length, keys, right=right)
+
+
+def _prefix(length: int, keys: int, /, prefix: int) -> Pattern:
+    return Ranges.prefix_lm(prefix, length, keys)
+
+
+def _chunks(length: int, keys: int, /, size: int, causal: bool = False) -> Pattern:
+    return Ranges.chunks(size, length, keys, causal=causal)
+
+
+def _select(
+    length: int, keys: int, /, entries: int, block: Any = 1, causal: bool = False, seed: int = 0
+) -> Pattern:
+    block = (block, block) if isinstance(block, int) else block
+    rows, columns = Select(torch.zeros(0, 0, dtype=torch.int32), block, causal).block
+    shape = -(-length // rows), whole("ENTRIES", entries)
+    _entries.check(shape[0] * shape[1])
+    generator = torch.Generator().manual_seed(whole("seed", seed))
+    return Select(torch.randint(-(-keys // columns), shape, generator=generator), block, causal)
+
+
+def _neighborhood(length: int, keys: int, /, kernel: Any, grid: Any = None, **more: Any) -> Pattern:
+    return Neighborhood(length if grid is None else grid, kernel, **more)
+
+
 _MAKERS: dict[str, Callable[..., Pattern]] = {
     "window": _window,
     "random": _random,
     "pyramid": _pyramid,
     "bigbird": _bigbird,
+    "first": _first,
+    "prefix": _prefix,
+    "chunks": _chunks,
+    "select": _select,
+    "neighborhood": _neighborhood,
 }
 
 
@@ -52,7 +90,7 @@ def is_name(text: str) -> bool:
 
 
 def named_pattern(text: str, length: int, keys: int | None) -> Sized:
-    """Make the pattern for a sequence of `length` tokens. A pyramid adds its coarser levels."""
+    """Make the pattern for a sequence of `length` tokens. A pyramid or a grid has its own."""
     usage = f"Pass a {FORMATS} file, or one of: {'; '.join(FORMS)}."
     if not is_name(text):
         raise ValueError(f"No pattern or file is called {text!r}. {usage}")
@@ -67,6 +105,7 @@ def named_pattern(text: str, length: int, keys: int | None) -> Sized:
         raise ValueError(f"Cannot read {text!r}: {error}. {usage}") from None
     pattern = _MAKERS[name](*sizes, *positional, **named)
     queries = pattern.num_queries if isinstance(pattern, Graph) else length
+    queries = math.prod(pattern.grid) if isinstance(pattern, Neighborhood) else queries
     return Sized(pattern, queries, queries if keys is None else keys, text)
 
 
