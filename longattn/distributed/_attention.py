@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longattn import functional
+from longattn._biases import Alibi, RelativeBias, bias_fields
 from longattn.distributed import _agreement, _halo, _wire
 from longattn.ops import _masks
 from longattn.patterns import Window
@@ -36,6 +37,7 @@ def attention(
     key_mask: Tensor | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Alibi | RelativeBias | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Return this rank's rows of `longattn.attention` over the whole sequence.
@@ -52,6 +54,7 @@ def attention(
         key_mask: (batch, length) for this rank's keys. Either all ranks pass one or none does.
         sinks: The same on every rank. Its gradient covers this rank's queries only, like that
             of any other replicated parameter.
+        bias: An `Alibi` or a `RelativeBias`, replicated like `sinks`.
 
     `scale`, `softcap` and `return_lse` are as in `longattn.attention`.
 
@@ -60,7 +63,8 @@ def attention(
     """
     # The ranks' lengths are run-time data, which a compiled graph cannot hold.
     attend = torch.compiler.disable(_attend) if torch.compiler.is_compiling() else _attend
-    options = {"scale": scale, "softcap": softcap, "sinks": sinks, "return_lse": return_lse}
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sinks": sinks, "bias": bias}
+    options["return_lse"] = return_lse
     return attend(group, _Call(query, key, value, pattern, key_mask, options))
 
 
@@ -104,6 +108,11 @@ def _describe(group: dist.ProcessGroup, call: _Call) -> tuple[int, _agreement.Te
             f"A split sequence takes a Window, got {type(pattern).__name__}. "
             "For other patterns, gather the sequence and call longattn.attention."
         )
+    if isinstance(options["bias"], Tensor):
+        raise TypeError(
+            "A split sequence takes an Alibi or a RelativeBias as its bias, got a tensor. "
+            "For that, gather the sequence and call longattn.attention."
+        )
     out = _rehearse(call)
     if key_mask is not None:
         _masks.flags("key_mask", key_mask)  # One query reads only a window of it.
@@ -126,6 +135,10 @@ def _describe(group: dist.ProcessGroup, call: _Call) -> tuple[int, _agreement.Te
         terms[name] = None if options[name] is None else float(options[name])
     for name, given in (("key_mask", key_mask), ("sinks", options["sinks"])):
         terms[name] = None if given is None else "given"
+    table, _, origin = bias_fields(options["bias"])
+    terms["bias"] = (
+        None if table is None else (type(options["bias"]).__name__, *table.shape, origin)
+    )
     return query.shape[2], {name: str(term) for name, term in terms.items()}
 
 

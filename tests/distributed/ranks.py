@@ -29,6 +29,7 @@ class Case:
     key_heads: int = HEADS
     masked: bool = False
     sinks: bool = False
+    bias: object = None  # Makes one from a (HEADS, 9) tensor.
     dtype: torch.dtype = torch.float32
     frozen: tuple[str, ...] = ()
     options: dict = field(default_factory=dict)
@@ -55,6 +56,8 @@ CASES = {
     "second empty": Case(Window(4, 4), shards=(13, 0, 11), sinks=True),
     "all empty": Case(Window(4, 4), shards=(0, 0, 0)),
     "options": Case(Window(8, 1), sinks=True, options={"scale": 0.7, "softcap": 2.0}),
+    "alibi": Case(Window(8, 3, 2), bias=lambda table: longattn.Alibi(table[:, 0].abs() / 4)),
+    "relative bias": Case(Window(None, 7), bias=lambda table: longattn.RelativeBias(table, 5)),
     "bfloat16": Case(Window(8, 8), dtype=torch.bfloat16),
     "frozen key": Case(Window(8, 8), frozen=("key",)),
     "checkpointed": Case(Window(4, 4), shards=(13, 0, 11), wrap=checkpointed),
@@ -84,6 +87,9 @@ MISTAKES = {
         lambda a: {"key_mask": torch.arange(a["key"].shape[2]).eq(0).expand(BATCH, -1) * -1},
         "only 0 and 1",
     ),
+    "bias on one": (lambda a: {"bias": longattn.Alibi(torch.ones(HEADS))}, "bias None on rank 0"),
+    "tensor bias": (lambda a: {"bias": torch.zeros(1)}, "got a tensor"),
+    "ranges": (lambda a: {"pattern": longattn.Ranges.first_and_window(1, 1, 5, 5)}, "got Ranges"),
     "not a window": (lambda a: {"pattern": "window"}, "takes a Window"),
 }
 
@@ -106,6 +112,8 @@ def whole_inputs(case, length):
             arguments[name].masked_fill_(~real[:, None, :, None], torch.nan)
     if case.sinks:
         arguments["sinks"] = torch.randn(HEADS)
+    if case.bias:
+        arguments["bias"] = torch.randn(HEADS, 9)
     return arguments, (random(HEADS, VALUE_SIZE), torch.randn(BATCH, HEADS, length))
 
 
@@ -118,6 +126,7 @@ def differentiate(attention, case, arguments, seeds):
     }
     arguments = arguments | leaves | case.options
     tensors = [arguments.pop(name) for name in ("query", "key", "value")]
+    arguments |= {"bias": case.bias(arguments["bias"])} if case.bias else {}
     out, lse = attention(*tensors, case.pattern, return_lse=True, **arguments)
     torch.autograd.backward((out, lse), seeds)
     return {"out": out.detach(), "lse": lse.detach()} | {n: x.grad for n, x in leaves.items()}
