@@ -7,6 +7,7 @@ import torch
 import longattn
 from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
+from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._tracing import frozen, recheck
 
 # What a tokenizer or a chat template returns on request, beside the model's inputs.
@@ -73,23 +74,17 @@ def attention_forward(
         mask = _unmasked(module, query, key, is_causal, sliding_window)
     else:
         mask = _checked(attention_mask, query, key)
-    segment_ids = _per_sample(mask.segment_ids, query)
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        documents = _documents(cu_seq_lens_q, cu_seq_lens_k, query, key)
-        # Both numberings only ever rise, so their sum changes wherever either does.
-        segment_ids = documents if segment_ids is None else segment_ids + documents
     output = longattn.attention(
         query,
         key,
         value,
         longattn.Window(mask.left, mask.right),
         scale=scaling,
-        key_mask=_per_sample(mask.key_mask, query),
-        segment_ids=segment_ids,
         q_offset=mask.q_offset,
         dropout_p=dropout,
         softcap=softcap,
         sinks=s_aux,
+        **_token_masks(mask, (cu_seq_lens_q, cu_seq_lens_k), query, key),
     )
     # Some models call `view` on the result. This copies only if the query was head-major.
     return output.transpose(1, 2).contiguous(), None
@@ -157,6 +152,28 @@ def _checked(mask: Mask | torch.Tensor, query: torch.Tensor, key: torch.Tensor) 
     return mask
 
 
+def _token_masks(
+    mask: Mask, bounds: tuple[Any, Any], query: torch.Tensor, key: torch.Tensor
+) -> dict[str, Any]:
+    """Return the options for padding and documents. Documents are prepared once for all layers."""
+    split = bounds[0] is not None or bounds[1] is not None
+    shares = (split or mask.segment_ids is not None) and way_down(query) != DISPATCHED
+    name = (query.device, query.shape[::2], key.shape[2], *map(id, bounds)) if shares else None
+    if shares and name in mask.shared:
+        return {"masks": mask.shared[name][0]}
+    ids = _per_sample(mask.segment_ids, query)
+    if split:
+        documents = _documents(*bounds, query, key)
+        # Both numberings only ever rise, so their sum changes wherever either does.
+        ids = documents if ids is None else ids + documents
+    options = {"key_mask": _per_sample(mask.key_mask, query), "segment_ids": ids}
+    if not shares:
+        return options
+    masks = longattn.Masks(**options, queries=query.shape[2], q_offset=mask.q_offset)
+    mask.shared[name] = masks, bounds  # Their ids stay theirs while they live.
+    return {"masks": masks}
+
+
 def _per_sample(rows: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
     """Give each sample a row, on the layer's device: a model may be spread over several."""
     if rows is None:
@@ -194,6 +211,11 @@ def _split_one_row(
         return False
     batch, _, length, _ = query.shape
     rises = (bounds[0] == 0) & (bounds[-1] == length) & (bounds.diff() >= 0).all()
-    holds = rises & (bounds == key_bounds).all() & (batch == 1) & (key.shape[2] == length)
-    recheck(holds, "cu_seq_lens_q and cu_seq_lens_k must be equal, and split one packed row")
-    return bool(holds)
+    fits = (batch == 1) & (key.shape[2] == length)
+    holds = rises & (bounds == key_bounds).all() & fits
+    rule = "cu_seq_lens_q and cu_seq_lens_k must be equal, and split one packed row"
+    recheck(holds, rule)
+    if bounds.is_cpu or not fits:
+        return bool(holds)
+    torch._assert_async(holds, rule)  # To read the answer would wait for the GPU.
+    return True

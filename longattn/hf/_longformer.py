@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -10,7 +11,11 @@ import transformers
 from transformers.models.led import modeling_led as led
 from transformers.models.longformer import modeling_longformer as longformer
 
-from longattn.compat.longformer._layer import attend
+from longattn.compat.longformer._layer import attend, masks_of
+from longattn.ops._dispatch import DISPATCHED, way_down
+
+#: During an encoder's forward pass: each mask that its layers have met, and what that means.
+_shared: ContextVar[dict[int, Any] | None] = ContextVar("masks", default=None)
 
 
 class _Attention(torch.nn.Module):
@@ -30,6 +35,7 @@ class _Attention(torch.nn.Module):
         output_attentions: bool = False,
     ) -> tuple[torch.Tensor, ...]:
         """The three `is_` arguments only restate the signs of `attention_mask`."""
+        any_global = is_global_attn is not False or hidden_states.is_cpu or torch.jit.is_tracing()
         return attend(
             self,
             hidden_states,
@@ -38,7 +44,33 @@ class _Attention(torch.nn.Module):
             reach=self.one_sided_attn_window_size,
             dropout_p=self.dropout if self.training else 0.0,
             return_weights=bool(output_attentions),
+            masks=_shared_masks(attention_mask) if any_global else None,
+            any_global=any_global,
         )
+
+
+def _shared_masks(signs: torch.Tensor | None) -> Any:
+    if signs is None or signs.is_cpu or way_down(signs) == DISPATCHED:
+        return None
+    if (known := _shared.get()) is None:
+        return None
+    if id(signs) not in known:
+        known[id(signs)] = masks_of(signs), signs
+    return known[id(signs)][0]
+
+
+def _sharing_masks(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*arguments, **keywords)
+        token = _shared.set({})
+        try:
+            return forward(*arguments, **keywords)
+        finally:
+            _shared.reset(token)
+
+    return wrapper
 
 
 class LongattnLongformerSelfAttention(_Attention, longformer.LongformerSelfAttention):
@@ -77,7 +109,8 @@ def _with_helper(function: Any, name: str, helper: Callable[..., Any]) -> Any:
     """Return a copy of `function` in which the global `name` means `helper`.
 
     The models build their square mask in the middle of a long forward pass. This runs that very
-    code with one helper exchanged, and leaves transformers' own modules untouched.
+    code with one helper exchanged, and leaves transformers' own modules untouched. The copy's
+    layers share their prepared masks.
     """
     if name not in function.__code__.co_names:
         raise ImportError(
@@ -87,7 +120,7 @@ def _with_helper(function: Any, name: str, helper: Callable[..., Any]) -> Any:
     scope = {**function.__globals__, name: helper}
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(copy, function)
+    return _sharing_masks(functools.update_wrapper(copy, function))
 
 
 class _LinearLongformerModel(longformer.LongformerModel):

@@ -1,6 +1,6 @@
 """The mask function: describe a model's mask in linear memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -28,6 +28,8 @@ class Mask:
     q_offset: int
     key_mask: torch.Tensor | None
     segment_ids: torch.Tensor | None
+    #: What the first layer of a forward pass prepares for the others.
+    shared: dict[Any, Any] = field(default_factory=dict)
 
     # `generate` hands a finished mask back to transformers, which reads `ndim` and `shape`.
     ndim = 4
