@@ -37,11 +37,15 @@ def pass_name(backward: bool) -> str:
 
 
 def best_block(
-    make: Callable[[int], Attention], blocks: Iterable[int], inputs: list[Tensor], backward: bool
+    make: Callable[[int], Attention],
+    blocks: Iterable[int],
+    inputs: list[Tensor],
+    backward: bool,
+    tolerance: float = 1e-4,
 ) -> int:
     """Search for the block size at which `make(block)` is fastest on these inputs."""
     variants = {block: as_call(make(block), inputs, backward) for block in blocks}
-    return fastest(variants, device=inputs[0].device)
+    return fastest(variants, device=inputs[0].device, tolerance=tolerance)
 
 
 def race_dense(length: int, window: int, backward: bool, heads: int = 12) -> dict[str, float]:

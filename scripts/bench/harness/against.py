@@ -68,6 +68,7 @@ def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -
         "peak_memories": lambda _, cases: [1] * len(cases),
     }
     vars(harness).update(stand_ins)
+    vars(importlib.import_module("runtimes"))["contenders"] = lambda _: {}
     torch.manual_seed(0)
     for result in importlib.import_module(f"suites.{suite}").run(quick):
         if lines:

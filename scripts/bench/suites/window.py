@@ -1,4 +1,4 @@
-"""Window attention beside its peers: 12 heads, 4096 tokens, head size 64, float32."""
+"""Window attention beside its peers: 12 heads, 4096 tokens, head size 64."""
 
 import functools
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import longattn
 
 #: (window each side, with backward): how many times as fast as the fastest peer we aim to be.
 TARGETS = {(256, False): 1.7, (256, True): 2.2, (64, False): 2, (64, True): 2.7}
+HALF_TOLERANCE = 4e-2
 
 
 def run(quick: bool) -> Iterator[Figure]:
@@ -26,6 +27,17 @@ def run(quick: bool) -> Iterator[Figure]:
         case = f"Window {window}, {peers.pass_name(backward)}"
         yield speedup(case, race(calls, seconds=8, settle=True), at_least=target)
 
+    halves = [x.bfloat16() for x in inputs]
+    for backward in False, True:
+        attentions = contenders(halves, 256, backward, with_flex=False, tolerance=HALF_TOLERANCE)
+        calls = {name: peers.as_call(each, halves, backward) for name, each in attentions.items()}
+        if not backward:
+            calls |= runtimes.contenders(
+                runtimes.Problem(halves[0], halves[1], halves[2], 256, 256)
+            )
+        times = race(calls, seconds=5, settle=True, tolerance=HALF_TOLERANCE)
+        yield speedup(f"Window 256, bfloat16, {peers.pass_name(backward)}", times)
+
     query, key, value = peers.random_inputs(256 if quick else 2048)
     calls = {
         OURS: functools.partial(longattn.attention, query, key, value, longattn.Window(None, 0)),
@@ -37,7 +49,7 @@ def run(quick: bool) -> Iterator[Figure]:
 
 
 def contenders(
-    inputs: list[Tensor], window: int, backward: bool, with_flex: bool
+    inputs: list[Tensor], window: int, backward: bool, with_flex: bool, tolerance: float = 1e-4
 ) -> dict[str, peers.Attention]:
     shape = (inputs[0].shape[2], window, inputs[0])
     attentions: dict[str, peers.Attention] = {
@@ -50,6 +62,6 @@ def contenders(
         blocked["FlexAttention"] = (peers.flex, peers.FLEX_BLOCKS)
     for name, (peer, blocks) in blocked.items():
         make = functools.partial(peer, *shape)
-        block = peers.best_block(make, blocks, inputs, backward)
+        block = peers.best_block(make, blocks, inputs, backward, tolerance)
         attentions[f"{name} (block {block})"] = make(block)
     return attentions
