@@ -1,1 +1,1 @@
-"""Drop-in replacements for the kernels of Longformer and Pyraformer."""
+"""Drop-in replacements for flash-attn, NATTEN, and the kernels of Longformer and Pyraformer."""
