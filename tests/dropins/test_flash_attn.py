@@ -107,6 +107,13 @@ def test_each_packed_sequence_is_aligned_to_its_own_end(device, no_waiting, opti
     close(with_gradients(got, own), with_gradients(wanted, inputs))
 
 
+def test_a_few_packed_queries_meet_only_their_own_keys(device, options):
+    inputs, bounds = packed((1, 3, 2))
+    inputs[2][:7] = NAN
+    got = fa.flash_attn_varlen_func(*on(device, (*inputs, *bounds)), 3, 40, **on(device, options))
+    close([got[1:]], [dense_packed(*inputs, *bounds, options)[0][1:]])
+
+
 def test_tokens_after_the_last_sequence_give_zeros(options):
     inputs, bounds = packed()
     longer = [torch.cat([x, torch.randn_like(x[:3])]) for x in inputs]
@@ -289,8 +296,8 @@ def test_bad_sequences_are_refused():
     for bad in cu_k + 1, cu_k.flip(0), cu_k - 1:
         with pytest.raises(ValueError, match="cu_seqlens_k must ascend"):
             fa.flash_attn_varlen_func(*inputs, cu_q, bad, 30, 40)
-    with pytest.raises(ValueError, match="longer than max_seqlen_k"):
-        fa.flash_attn_varlen_func(*inputs, cu_q, cu_k, 30, 39, alibi_slopes=torch.ones(3, 4))
+    with pytest.raises(ValueError, match="longer than max_seqlen_q"):
+        fa.flash_attn_varlen_func(*inputs, cu_q, cu_k, 29, 40, alibi_slopes=torch.ones(3, 4))
     with pytest.raises(ValueError, match=r"q must have shape \(batch, length, heads, size\)"):
         fa.flash_attn_func(*inputs)
     with pytest.raises(ValueError, match=r"qkv must have shape \(total, 3,"):
@@ -340,7 +347,7 @@ def test_varlen_attn_trains_on_the_cpu(activated, window):
 @pytest.mark.parametrize("paged", [False, True])
 def test_varlen_attn_reads_a_cache(activated, paged):
     (q, k, v), bounds = packed()
-    held = torch.randn(3, 48, 2, 2, 16)
+    held = torch.full((3, 48, 2, 2, 16), NAN)
     held[torch.arange(48) < bounds[1].diff()[:, None]] = torch.stack([k, v], 1)
     caches, given = stored("pages", held) if paged else (held.flatten(0, 1).unbind(1), {})
     given |= {"seqused_k": bounds[1].diff(), "window_size": (-1, 0), "enable_gqa": True}

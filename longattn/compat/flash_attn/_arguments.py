@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longattn import _checks
+from longattn._spec.signatures import GRAIN_BYTES
 
 BATCHED, PACKED = ("batch", "length", "heads", "size"), ("total", "heads", "size")
 PAGED = ("pages", "page_size", "heads", "size")
@@ -55,6 +56,12 @@ def is_traced() -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Say whether Python can have a tensor's values at no cost, and without freezing them."""
     return tensor.is_cpu and not is_traced() and type(tensor) is Tensor
+
+
+def is_read_in_place(keys: Tensor) -> bool:
+    """The CUDA back end copies all of a tensor whose rows are not whole vectors."""
+    lanes, (*strides, last) = GRAIN_BYTES // keys.element_size(), keys.stride()
+    return keys.is_cpu or (last == 1 and all(n % lanes == 0 for n in (*strides, keys.shape[-1])))
 
 
 def require(holds: Tensor, rule: str, values: Tensor) -> None:

@@ -8,8 +8,13 @@ from torch import Tensor
 
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures import GRAIN_BYTES
-from longattn.compat.flash_attn._arguments import is_readable, is_traced, layout, require
+from longattn.compat.flash_attn._arguments import (
+    is_read_in_place,
+    is_readable,
+    is_traced,
+    layout,
+    require,
+)
 from longattn.compat.flash_attn._scoring import Results, Scoring, Sight
 
 
@@ -41,8 +46,8 @@ class Pages:
         """`longest` bounds the keys of a sequence."""
         batch, queries, heads, _ = q.shape
         if not (q.numel() and self.capacity and self._keys.shape[0]):
-            none = (x.new_empty((batch, 0, *x.shape[2:])) for x in (self._keys, self._values))
-            return scoring.attend(q, *none)
+            k, v = (x.new_empty((batch, 0, *x.shape[2:])) for x in (self._keys, self._values))
+            return scoring.attend(q, k, v)
         first, end = sight.start[:, :1], sight.stop.amax(1, keepdim=True)
         if is_readable(end):
             longest = int((end - first).max())
@@ -62,7 +67,7 @@ class Pages:
         if is_traced():  # A graph may lay the pool out anew, so it must not depend on strides.
             pitch = self._size
         regular = all(page == pitch * row for page, row in strides)
-        regular = regular and _is_read_in_place(self._keys) and _is_read_in_place(self._values)
+        regular = regular and all(map(is_read_in_place, (self._keys, self._values)))
         return pitch if regular and pitch * self._keys.shape[0] + self._size <= MAX_LENGTH else 0
 
     def _page_by_page(
@@ -84,12 +89,6 @@ class Pages:
         out, lse = out.unflatten(0, (batch, count)), lse.unflatten(0, (batch, count))
         weights = lse.softmax(1).masked_fill(lse == -math.inf, 0).transpose(2, 3)
         return (out * weights[..., None]).sum(1).to(out.dtype).contiguous(), lse.logsumexp(1)
-
-
-def _is_read_in_place(pool: Tensor) -> bool:
-    """The CUDA back end would copy the whole pool, if its rows were not whole vectors."""
-    lanes, (*strides, last) = GRAIN_BYTES // pool.element_size(), pool.stride()
-    return pool.is_cpu or (last == 1 and all(n % lanes == 0 for n in (*strides, pool.shape[3])))
 
 
 def _as_rows(pool: Tensor, pitch: int) -> Tensor:

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from longattn import _checks
 from longattn.compat.flash_attn import _arguments
-from longattn.compat.flash_attn._arguments import layout, per_sequence, require
+from longattn.compat.flash_attn._arguments import is_read_in_place, layout, per_sequence, require
 from longattn.compat.flash_attn._pages import Pages
 from longattn.compat.flash_attn._scoring import Results, Scoring, Sight
+
+_FEW_QUERIES = 16  # In a sequence. A tile of several such would visit the keys of them all.
 
 
 class Sequences:
@@ -45,7 +47,7 @@ class Sequences:
             room = self._pages.capacity if self._pages else k.shape[0] - first
             rule = "The keys of a sequence must fit the cache or its pages"
             require((lengths >= 0) & (lengths <= room), rule, lengths)
-        self._first, self._end = first, first + lengths
+        self._first, self._end, self._has_gaps = first, first + lengths, used is not None
 
     def sight(self, scoring: Scoring) -> Sight:
         """Return what the queries see, as one batch item."""
@@ -66,11 +68,30 @@ class Sequences:
                 scoring._replace(slopes=None),
             )
             out, lse = scoring.attend(q[None], k[None], v[None])
-        elif self._pages or (scoring.slopes is not None and scoring.slopes.dim() == 2):
+        elif self._needs_batch(scoring, max_seqlen_q):
             return self._padded(scoring, max_seqlen_q, max_seqlen_k)
         else:
             out, lse = scoring.attend(q[None], k[None], v[None], self.sight(scoring))
         return out.squeeze(0), lse.squeeze(0)
+
+    def _needs_batch(self, scoring: Scoring, max_seqlen_q: Any) -> bool:
+        """A gap between sequences may hold NaN, so no tile may span one."""
+        if self._pages or self._has_gaps:
+            return True
+        if scoring.slopes is not None and scoring.slopes.dim() == 2:
+            return True
+        q, k, _ = self._inputs
+        few = type(max_seqlen_q) is int and max_seqlen_q <= _FEW_QUERIES
+        return few and k.shape[0] > q.shape[0] and self._shares_keys(scoring)
+
+    def _shares_keys(self, scoring: Scoring) -> bool:
+        """Say whether batch items can read one tensor. Each would get a whole gradient of it."""
+        _, k, v = self._inputs
+        learns = torch.is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (*self._inputs, scoring.slopes)
+        )
+        copied = torch._C._is_any_autocast_enabled() or not all(map(is_read_in_place, (k, v)))
+        return not (learns or scoring.dropout_p or copied)
 
     def _following(self) -> tuple[Tensor, Tensor]:
         """Return each query's index, and that of the bound after it."""
@@ -78,10 +99,9 @@ class Sequences:
         return own, torch.searchsorted(self._queries, own, right=True)
 
     def _padded(self, scoring: Scoring, max_seqlen_q: Any, max_seqlen_k: Any) -> Results:
-        """Make a batch item of each sequence, as its own slopes or pages need."""
+        """Make a batch item of each sequence."""
         (q, k, v), counts, lengths = self._inputs, self._queries.diff(), self._end - self._first
         queries = min(_longest("max_seqlen_q", max_seqlen_q, counts), q.shape[0])
-        keys = _longest("max_seqlen_k", max_seqlen_k, lengths)
         rows, ends = torch.arange(queries, device=q.device), lengths[:, None]
         position, visible = rows + ends - counts[:, None], ends * (rows < counts[:, None])
         sight = scoring.sight(position, torch.zeros_like(ends), visible)
@@ -89,8 +109,13 @@ class Sequences:
         if self._pages:
             self._pages.check(sight.start[:, 0], sight.stop.amax(1))
             with torch.no_grad(), _arguments.without_autocast(q):
+                keys = _longest("max_seqlen_k", max_seqlen_k, lengths)
                 out, lse = self._pages.attend(q, sight, scoring, keys)
+        elif self._shares_keys(scoring):
+            k, v = (x.expand(self._batch, -1, -1, -1) for x in (k, v))
+            out, lse = scoring.attend(q, k, v, sight.moved(self._first[:, None]))
         else:
+            keys = _longest("max_seqlen_k", max_seqlen_k, lengths)
             k, v = (_rows(x, self._first, lengths, min(keys, x.shape[0])) for x in (k, v))
             out, lse = scoring.attend(q, k, v, sight)
         own, following = self._following()
