@@ -291,6 +291,13 @@ def test_a_bad_step_is_refused_before_it_writes(given, message):
     assert not cache.any()
 
 
+@pytest.mark.parametrize("name", ["cache_batch_idx", "cache_leftpad", "block_table"])
+def test_a_list_is_not_taken_for_an_absent_table(name):
+    x = torch.ones(1, 2, 1, 8)
+    with pytest.raises(TypeError, match=f"{name} must be a torch.Tensor"):
+        fa.flash_attn_with_kvcache(x, x, x, **{name: [0]})
+
+
 def test_bad_sequences_are_refused():
     inputs, (cu_q, cu_k) = packed()
     for bad in cu_k + 1, cu_k.flip(0), cu_k - 1:

@@ -69,7 +69,7 @@ def flash_attn_with_kvcache(
             rotary = _Rotary.of(rotary_cos, rotary_sin, rotary_interleaved, in_order, q, k)
         step = _Step(q, k_cache, v_cache, k, v, rotary, scoring)
         tables = cache_batch_idx, cache_leftpad, block_table
-        if any(isinstance(x, Tensor) for x in (cache_seqlens, *tables)):
+        if isinstance(cache_seqlens, Tensor) or any(x is not None for x in tables):
             out, lse = step.ragged(cache_seqlens, *tables)
         else:
             out, lse = step.level(cache_seqlens)
