@@ -58,15 +58,13 @@ def family(traversal: Traversal, settings: Arguments, on_cpu: bool) -> str:
         return "tiled"
     if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
-    rows, columns = traversal.block_size, traversal.key_block
+    rows = traversal.block_size
     if settings["inference"] and "seed" not in settings:
-        rows, columns = (
-            rows * settings["fold"] * _LEAST_TILED_BLOCK // _LEAST_TILED_ROWS,
-            MAX_LENGTH,
-        )
-        rows = max(rows, traversal.block_size)
+        if rows * settings["fold"] >= _LEAST_TILED_ROWS:
+            return "tiled"
     # CUDA's backward pass also makes tiles of a block of keys.
-    return "tiled" if (rows if on_cpu else min(rows, columns)) >= _LEAST_TILED_BLOCK else "gather"
+    shortest = rows if on_cpu else min(rows, traversal.key_block)
+    return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
 
 
 def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:

@@ -44,21 +44,24 @@ class Array(ir.Array):
 
     shifted = ir.Array.moved
 
+    @property
+    def per_line(self) -> int:
+        return CACHE_LINE * 8 // int("".join(filter(str.isdigit, self.dtype)))
+
     def prefetch(self, *where: Expr, level: int = 2) -> None:
         """Start to bring a row into the cache of level 1 or 2. No address is an error."""
-        start = let(self.position(where))
-        per_line = CACHE_LINE * 8 // int("".join(filter(str.isdigit, self.dtype)))
-
-        def fetch(column: Expr) -> None:
-            address = T.address_of(self.flat[start + column])
-            hint = T.int32(0), T.int32(4 - level), T.int32(1)  # To read, locality, data.
-            T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address, *hint))
-
+        row = self.at(*where)
         # The usual row of 64 takes no loop, which would cost more than the prefetches.
-        for column in range(0, 64, per_line):
-            fetch(column)
-        with loop(64 // per_line, steps(self.shape[-1], per_line)) as line:
-            fetch(line * per_line)
+        for column in range(0, 64, self.per_line):
+            row.prefetch_line(column, level)
+        with loop(64 // self.per_line, steps(self.shape[-1], self.per_line)) as line:
+            row.prefetch_line(line * self.per_line, level)
+
+    def prefetch_line(self, distance: Expr, level: int = 2) -> None:
+        """As `prefetch`, for the cache line that lies so many elements after the start."""
+        address = T.address_of(self.flat[index(self.offset) + distance])
+        hint = T.int32(0), T.int32(4 - level), T.int32(1)  # To read, locality, data.
+        T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address, *hint))
 
 
 def local(shape: Sequence[int], dtype: str) -> Array:

@@ -41,7 +41,10 @@ def race_wheel(suite: str, wheel: Path, quick: bool) -> None:
                 in_child(_run_suite, suite, quick, pipe, package, environment={})
 
         with ThreadPoolExecutor() as pool:
-            list(pool.map(run, (ours, theirs), (None, folder)))
+            sides = [pool.submit(run, ours, None), pool.submit(run, theirs, folder)]
+        # The side that lost its partner only reports the end of the pipe.
+        for side in sorted(sides, key=lambda side: "EOFError" in str(side.exception())):
+            side.result()
 
 
 def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -> None:
@@ -68,6 +71,7 @@ def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -
         "peak_memories": lambda _, cases: [1] * len(cases),
     }
     vars(harness).update(stand_ins)
+    sys.modules["limits"] = mock.Mock(multiply_adds=lambda: (int, 1))  # It uses private modules.
     vars(importlib.import_module("runtimes"))["contenders"] = lambda _: {}
     torch.manual_seed(0)
     for result in importlib.import_module(f"suites.{suite}").run(quick):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from unittest import mock
 
 T = TypeVar("T")
+_environment_lock = threading.Lock()
 
 # torch allocates through glibc on some platforms and through mimalloc on others.
 
@@ -33,7 +35,7 @@ def in_child(function: Callable[..., T], *arguments: Any, environment: Mapping[s
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(sender, function, arguments))
-    with sender, mock.patch.dict(os.environ, environment):
+    with _environment_lock, sender, mock.patch.dict(os.environ, environment):
         child.start()
     try:
         result, failure = receiver.recv()

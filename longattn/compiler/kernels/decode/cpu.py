@@ -105,6 +105,7 @@ class _Rows:
             end = let(steps(high + 1 - residue, line.dilation))
             end = let(ir.select(split + 1 < s.a.splits, minimum(end, begin + DECODE_SPLIT), end))
             with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
+                stream.start_pass(bundle)
                 self._score(stream, bundle, scores, keys)
                 self._sum(stream, bundle, scores, self._weigh(stream, bundle, scores), vectors)
         self._close(split)
@@ -114,12 +115,17 @@ class _Rows:
 
         def strip(column: Expr, count: int, lanes: Expr | None) -> None:
             columns = [column + c * v.lanes for c in range(count)]
-            stream.prefetch(stream.count * count)
+
+            def value(t: Expr, c: int) -> Expr:
+                if c * v.lanes % (later := stream.later_value(t)).per_line == 0:
+                    later.prefetch_line(columns[c])
+                return v.load(stream.value(t), columns[c], lanes)
+
             results = v.product(
                 v.zeros(self.bundle, count),
                 stream.count,
                 lambda r, t: weights[t * self.bundle + r],
-                lambda t, c: v.load(stream.value(t), columns[c], lanes),
+                value,
             )
             for r, row in enumerate(sums):
                 for at, result in zip(columns, results[r], strict=True):
@@ -172,7 +178,8 @@ class _Rows:
         partial = self.space.array((stream.capacity * self.bundle, v.lanes))
         with loop(steps(stream.count, keys)) as step:
             t, dots = let(step * keys), v.registers(keys, self.bundle)
-            stream.prefetch(steps(s.a.size, v.lanes) * keys)
+            for n in range(keys):
+                stream.later_key(t + n).prefetch()
             v.add_dots(dots, [stream.key(t + n) for n in range(keys)], own, s.a.size)
             for n, r in itertools.product(range(keys), range(self.bundle)):
                 v.store(partial, ((t + n) * self.bundle + r, 0), dots[n, r])

@@ -26,8 +26,8 @@ class Stream:
         self._s, self._batch, self._chunk = s, head[0], chunk
         self._residue, self._dilation, self._rows = residue, dilation, s.key_rows(*head)
         self.capacity = chunk + 4 * s.v.lanes
-        self.positions, self.labels, self._read = (
-            space.array((self.capacity,), "int32") for _ in range(3)
+        self.positions, self.labels, self._read, self._ahead = (
+            space.array((self.capacity,), "int32") for _ in range(4)
         )
 
     def key(self, t: Expr) -> Array:
@@ -43,8 +43,7 @@ class Stream:
         Vectors run past the last key. There, the position is NOWHERE and the row is the first.
         """
         s, v = self._s, self._s.v
-        self._pace = let(passes * (steps(s.a.size, v.lanes) + steps(s.a.value_size, v.lanes)))
-        self._next, self._end, self._credit = Variable(begin), end, Variable(0)
+        self._inverse_passes = let(steps(1 << 16, passes))
         with loop(steps(ir.maximum(end - begin, 0), self._chunk)) as step:
             start, count = let(begin + step * self._chunk), Variable(0)
             stop = let(ir.minimum(start + self._chunk, end))
@@ -61,20 +60,25 @@ class Stream:
                     v.store(self.positions, t, first + v.ramp(t) * gap)
 
             ir.branch(s.masked, filtered, whole)
-            self.count, self._next.value = let(count.value), ir.maximum(self._next.value, stop)
+            self.count, self._start = let(count.value), start
             with when(self.count > 0):
                 self._describe()
                 yield
 
-    def prefetch(self, work: Expr) -> None:
-        """Fetch later rows in step with the arithmetic, which is about to read `work` vectors."""
-        self._credit.value += work
-        with ir.repeat_while(self._credit.value >= self._pace):
-            self._credit.value -= self._pace
-            with when(self._next.value < self._end):
-                for rows in self._rows:
-                    rows.prefetch(self._position(self._next.value))
-                self._next.value += 1
+    def start_pass(self, number: Expr) -> None:
+        """Spread the rows of the next chunk over all passes, so that memory is always busy."""
+        v, first = self._s.v, self._position(self._start + self._chunk)
+        first, gap = (v.splat(x, "int32") for x in (first, self._dilation))
+        for t in range(0, self._chunk + v.lanes, v.lanes):
+            share = v.ramp(number * self._chunk + t) * v.splat(self._inverse_passes, "int32")
+            v.store(self._ahead, t, first + (share >> v.splat(16, "int32")) * gap)
+
+    def later_key(self, t: Expr) -> Array:
+        """Return the row to prefetch while key `t` is read. It may not exist."""
+        return self._rows[0].at(self._ahead[t])
+
+    def later_value(self, t: Expr) -> Array:
+        return self._rows[1].at(self._ahead[t])
 
     def _position(self, number: Expr) -> Expr:
         return self._residue + number * self._dilation

@@ -12,11 +12,11 @@ from longattn.compiler.ir import Expr, Variable, let, loop, steps, unravel, when
 from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
-from longattn.compiler.kernels.gather.cpu.neighbours import Entries, Neighbours
+from longattn.compiler.kernels.gather.cpu.neighbours import AHEAD, Entries, Neighbours
 from longattn.compiler.scoring import Bias
 
 _RUN = 64  # Tokens per task.
-_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
+_OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
 def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
@@ -72,7 +72,8 @@ def _attend(
             pair = ir.cast(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
                 v.store(row, t, v.load(row, t) * s.kept(s.dropout(batch, head), *pair))
-        keys.prefetch(value_rows, 0, keys.count)
+        # In a long list, the processor has enough loads of its own under way.
+        keys.prefetch(value_rows, 0, ir.select(keys.count > 2 * AHEAD, 0, keys.count))
         keys.combine(sums, scores, value_rows, decays)
     for head, row, (top, total) in zip(heads, sums, softmaxes, strict=True):
         s.finish_row((batch, head, i), row, v.first_lane(top.value), v.sum(total.value))
@@ -97,9 +98,14 @@ def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
             for grad in a.grad_key, a.grad_value:
                 with when(one_pass), loop(a.keys) as j:
                     v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
-            with loop(shared * s.group, (shared + 1) * s.group) as head:
-                lists = s.of_head(a.lists, batch, head)
-                with loop(*run) as i:
+            # Where the order is free, the heads take turns, and find a query's keys in the cache.
+            turn = let(ir.select(one_pass, size, 1))
+            with (
+                loop(steps(run[1] - run[0], turn)) as step,
+                loop(shared * s.group, (shared + 1) * s.group) as head,
+            ):
+                lists, first = s.of_head(a.lists, batch, head), let(run[0] + step * turn)
+                with loop(first, ir.minimum(first + turn, run[1])) as i:
                     token.query((batch, head, i), lists, length, one_pass)
         with when(ir.negate(one_pass)), _runs(a.batch, a.key_heads, a.keys) as (batch, head, run):
             token = _Backward(s, tile)
@@ -161,7 +167,7 @@ def _update_softmax(keys: Neighbours, row: Array, top: Variable, total: Variable
 
 def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
     for tensor in tensors:
-        tensor.prefetch(where[0], where[1], where[2] + _AHEAD, level=1)
+        tensor.prefetch(where[0], where[1], where[2] + _OWN_AHEAD, level=1)
 
 
 def _prefetch_next_head(s: CpuScoring, head: tuple[Expr, Expr], i: Expr) -> None:
@@ -225,7 +231,7 @@ class _Backward:
         v.fill_row(grad_value, a.value_size)
         for row, rows in zip((key, value), s.key_rows(batch, key_head), strict=True):
             v.read_row(row, rows.at(j))
-            rows.prefetch(j + _AHEAD, level=1)
+            rows.prefetch(j + _OWN_AHEAD, level=1)
         block = _block(j, a.listed_size)
         linked = ir.all_of(block < a.transposed_list_rows, s.is_real(batch, j))
         with when(linked), loop(key_head * s.group, (key_head + 1) * s.group) as head:

@@ -15,7 +15,7 @@ from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
 
 _CHUNK = 128  # Neighbours at a time.
-_AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
+AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,10 @@ class Neighbours:
 
     def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
         """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
-        indices, ahead = self._entries.indices, self._start + _AHEAD
+        indices, ahead = self._entries.indices, self._start + AHEAD
         end = ir.select(self._entries.size > 1, 0, ir.minimum(ahead + last, indices.shape[0]))
         with loop(ahead + first, end) as entry:  # The processor foresees the rows of a block.
-            others.prefetch(indices[entry], level=1)
+            others.prefetch(indices[entry])
 
     def scatter(self, others: Array, weights: Array, own: Array) -> None:
         """Add a scratch row, weighted, to each neighbour's row of `others`."""

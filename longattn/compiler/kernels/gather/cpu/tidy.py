@@ -1,7 +1,7 @@
 """Turns each row of a table into a list: ascending, without repeats, and from 0 to below `limit`.
 
 A row sets a bit for each entry, and a summary bit for each word of those. Reading the bits back is
-many times quicker than sorting.
+many times quicker than sorting. A row with more entries than words just reads them all.
 """
 
 from collections.abc import Iterator
@@ -34,11 +34,20 @@ def generate(name: str, target: CpuTarget, dtype: str) -> Any:
             with loop(task * share, ir.minimum((task + 1) * share, count)) as row:
                 where = ir.unravel(row, a.heads, a.rows)
                 entries = a.table.at(*where)
-                with loop(a.slots) as slot:
-                    entry = let(index(entries[slot]))
-                    entry = let(ir.select(ir.all_of(entry >= 0, entry < a.limit), entry, a.limit))
-                    _set(marks, entry)
-                    _set(summary, let(entry >> _SHIFT))
+
+                def mark(summarise: bool) -> None:
+                    with loop(a.slots) as slot:
+                        entry = ir.cast(index(entries[slot]), "uint64")
+                        entry = let(index(ir.minimum(entry, ir.cast(a.limit, "uint64"))))
+                        _set(marks, entry)
+                        if summarise:
+                            _set(summary, let(entry >> _SHIFT))
+                    if not summarise:
+                        with loop(summaries) as group:
+                            rest = let(words - group * _BITS)
+                            summary[group] = ir.select(rest < _BITS, _bit(rest) - 1, -1)
+
+                ir.branch(words > a.slots, lambda: mark(True), lambda: mark(False))
                 marks[a.limit >> _SHIFT] &= ~_bit(a.limit)
                 found = _list(a.indices.at(*where).dense_rows(), marks, summary, summaries)
                 a.lists[(*where, 0)], a.lists[(*where, 1)] = row * a.slots, row * a.slots + found
