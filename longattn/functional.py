@@ -11,12 +11,14 @@ from longattn._masks import Masks, SegmentIds, split_ids
 from longattn.ops import attention as _ways
 from longattn.ops._autocast import autocast, is_converted
 from longattn.ops._call import Options
+from longattn.ops._plans import planned
 from longattn.ops._tracing import frozen, frozen_float
-from longattn.patterns import Pattern, Window
+from longattn.patterns import BlockSparse, Graph, Pattern, Window
 
 __all__ = ["attention"]
 
 _FLOAT32 = torch.finfo(torch.float32)
+_PLANNED = (Window, Graph, BlockSparse)
 _Bias = Tensor | Alibi | RelativeBias
 
 
@@ -127,10 +129,10 @@ def attention(
     True
     """
     plan = None
-    plain = key_mask is global_mask is segment_ids is sinks is bias is masks is None
-    if plain and type(pattern) is Window:
-        numbers = scale, softcap, dropout_p
-        plan, results = _ways.planned((query, key, value), pattern._band, q_offset, numbers)
+    plain = global_mask is segment_ids is sinks is bias is masks is None
+    if plain and type(pattern) in _PLANNED:
+        numbers = scale, softcap, dropout_p, q_offset
+        plan, results = planned(query, key, value, key_mask, pattern, numbers)
         if results is not None:
             return results if return_lse else results[0]
 
@@ -138,8 +140,12 @@ def attention(
     _checks.dense("key", key)
     _checks.dense("value", value)
     source, bias_kind, origin = bias_fields(bias)
-    learns = torch.is_grad_enabled() and any(
-        getattr(x, "requires_grad", False) for x in (query, key, value, sinks, source)
+    learns = torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or getattr(sinks, "requires_grad", False)
+        or getattr(source, "requires_grad", False)
     )
     converted = torch._C._is_any_autocast_enabled() and is_converted(query)
     if converted:

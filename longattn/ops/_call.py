@@ -115,8 +115,8 @@ class Call:
             if masks.globals:
                 self._launcher = Globals(self._launcher, masks.globals, options.causal_globals)
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Return the output and the log-sum-exp."""
+    def forward(self, inputs: Inputs, replays: list[Any] | None = None) -> tuple[Tensor, Tensor]:
+        """Return the output and the log-sum-exp. `replays` is the launchers'."""
         if self._empty:
             query, sinks = inputs[0], self._settings.get("sinks")
             lse = query.new_full(query.shape[:3], -math.inf, dtype=torch.float32)
@@ -124,8 +124,10 @@ class Call:
             return out, lse if sinks is None else lse.copy_(sinks[:, None])
         inputs = self._usable(inputs) if self._converts else inputs
         arguments = self._tensors.for_forward(inputs, self._settings)
-        if self._bias:
+        if self._bias and self.options.bias is not None:
             arguments |= self._bias.settings(self.options.bias)
+        if replays is not None and not self._converts:
+            arguments["replays"] = replays
         self._launcher.forward(arguments)
         return self._tensors.results(arguments, inputs)
 

@@ -71,9 +71,9 @@ def _tables(grid: tuple[int, ...], device: torch.device) -> tuple[Arguments, Arg
         return ends.unfold(0, 2, 1)[None], torch.cat(each)
 
     (lines, order), (lists, indices), (by_key_lists, by_key_indices) = map(table, range(3))
-    found = {"lines": lines, "order": order, "lists": lists[None], "indices": indices}
+    found: Arguments = {"lines": lines, "order": order, "lists": lists[None], "indices": indices}
     found |= _boxes(every, strides[0]) | {"longest": int(lines.diff().max()), "listed_size": 1}
-    by_key = {"lists": by_key_lists[None], "indices": by_key_indices}
+    by_key: Arguments = {"lists": by_key_lists[None], "indices": by_key_indices}
     with torch.inference_mode(False):
         for side in found, by_key:
             tensors = {name: x for name, x in side.items() if isinstance(x, Tensor)}

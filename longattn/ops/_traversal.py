@@ -48,8 +48,10 @@ def lower(
 
 def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
     """Return the settings' `fold`."""
-    tables = (settings[name].shape[1] for name in ("boxes", "lists") if name in settings)
-    return math.gcd(*(heads // n for n in (key_heads, len(settings["dilation"]), *tables)))
+    fold = heads // key_heads if len(settings["dilation"]) == 1 else 1
+    for name in ("boxes", "lists") if fold > 1 else ():
+        fold = math.gcd(fold, heads // settings[name].shape[1]) if name in settings else fold
+    return fold
 
 
 def family(traversal: Traversal, settings: Arguments, on_cpu: bool) -> str:
@@ -58,10 +60,9 @@ def family(traversal: Traversal, settings: Arguments, on_cpu: bool) -> str:
         return "tiled"
     if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
-    rows = traversal.block_size
-    if settings["inference"] and "seed" not in settings:
-        if rows * settings["fold"] >= _LEAST_TILED_ROWS:
-            return "tiled"
+    rows, folds = traversal.block_size, settings["inference"] and "seed" not in settings
+    if folds and rows * settings["fold"] >= _LEAST_TILED_ROWS:
+        return "tiled"
     # CUDA's backward pass also makes tiles of a block of keys.
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
@@ -71,10 +72,10 @@ def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:
     assert traversal.adjacency is not None
     pointers, indices, transposed_pointers, transposed_indices = traversal.adjacency
     size = traversal.block_size or 1
-    heads = (len(pointers) - 1) // -(-sizes[2] // size)
+    heads = (pointers.numel() - 1) // -(-sizes[2] // size)
 
     def side(pointers: Tensor, indices: Tensor) -> Arguments:
-        rows = (len(pointers) - 1) // heads
+        rows = (pointers.numel() - 1) // heads
         lists = pointers.as_strided((sizes[0], heads, rows, 2), (0, rows, 1, 1))
         return {"lists": lists, "indices": indices, "block_size": size, "listed_size": size}
 
@@ -146,4 +147,4 @@ def _four_axes(table: Tensor) -> Tensor:
 
 
 def _for_batch(table: Tensor, batch: int) -> Tensor:
-    return table if len(table) == batch else table.expand(batch, *table.shape[1:])
+    return table if table.shape[0] == batch else table.expand(batch, *table.shape[1:])

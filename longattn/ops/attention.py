@@ -4,12 +4,10 @@ Exported programs name these operators, so their schemas may only gain trailing 
 """
 
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from longattn import _checks
 from longattn.ops import _attention_rules as rules
@@ -33,37 +31,6 @@ _SETTINGS = (
 _NAMES = [word.split()[1].partition("=")[0] for word in _SETTINGS.split(", ")]
 _BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
 _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
-_NUMBERS = {int, float, type(None)}
-_MOST_PLANS = 256
-#: The last call of each kind, with the shapes of its keys and values and its `q_offset`.
-_plans: dict[Hashable, tuple[tuple[Any, ...], Call]] = {}
-
-
-def planned(
-    inputs: Inputs, band: Hashable, q_offset: Any, numbers: tuple[Any, ...]
-) -> tuple[Hashable, tuple[Tensor, Tensor] | None]:
-    """Repeat an earlier call that had no other tensors, and passed all checks.
-
-    Returns the results if there was one. If not, returns any `plan` to give to `attention`.
-    """
-    query, key, value = inputs
-    way, types = way_down(query, key, value), (type(q_offset), *map(type, numbers))
-    if way == DISPATCHED or _is_any_autocast_enabled() or not _NUMBERS.issuperset(types):
-        return None, None
-    if numbers[-1] or query is None or key is None or value is None:  # Dropout draws a seed.
-        return None, None
-    kind = way, band, numbers, types, query.shape, query.dtype, key.dtype, value.dtype
-    plan = (kind, query.device, key.device, value.device), (key.shape, value.shape, q_offset)
-    sizes, call = _plans.get(plan[0], (None, None))
-    if call is None or (sizes != plan[1] and q_offset is not None):
-        return plan, None
-    if sizes != plan[1]:  # A cache has grown.
-        _, _, queries, keys = _checks.inputs(query, key, value)
-        call = Call(inputs, call.traversal._replace(q_offset=keys - queries), call.options)
-        _plans[plan[0]] = plan[1], call
-    if way == DIRECT:
-        return None, call.forward(inputs)
-    return None, _record(*inputs, None, None, call, _run)
 
 
 def attention(
@@ -78,13 +45,14 @@ def attention(
     if way == DISPATCHED:
         return _forward.dispatched(*inputs, *flatten(traversal, options))
     call = Call(inputs, traversal, options, masks)
-    if plan is not None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        _plans[plan[0]] = plan[1], call
+    return run(way, call, inputs, None if plan is None else plan.keep(call))
+
+
+def run(way: int, call: Call, inputs: Inputs, replays: list[Any] | None) -> tuple[Tensor, Tensor]:
+    """Take one of the two short ways."""
     if way == DIRECT:
-        return call.forward(inputs)
-    return _record(*inputs, *options[:_DIFFERENTIABLE], call, _run)
+        return call.forward(inputs, replays)
+    return _record(*inputs, *call.options[:_DIFFERENTIABLE], call, _run)
 
 
 def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:

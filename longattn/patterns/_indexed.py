@@ -20,6 +20,8 @@ class IndexedPattern(Pattern):
 
     _index: Adjacency
     _copies: dict[str, Adjacency]
+    _plans: dict[Any, Any]  # See `ops._plans`.
+    _band = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -44,7 +46,7 @@ class IndexedPattern(Pattern):
         # Autograd refuses to save tensors that were made in inference mode.
         with torch.inference_mode(False):
             self._index = _adjacency.adjacency(rows, columns, row_count, column_count, layers)
-        self._copies = {}
+        self._copies, self._plans = {}, {}
 
     def _index_on(self, device: torch.device) -> Adjacency:
         if device == self._index.pointers.device:

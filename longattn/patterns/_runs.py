@@ -46,7 +46,8 @@ def runs(traversal: Traversal, group: int, rows: range, queries: int, keys: int)
         owner, first, size = _listed(traversal, group, query, queries, keys)
         end = (query[owner] + traversal.q_offset + traversal.right + 1).clamp(max=keys)
         found = Runs(query[owner], first, (end - first).minimum(size))
-    return Runs(*(field[found.size > 0] for field in found[:3]), found.step)
+    kept = found.size > 0
+    return Runs(found.query[kept], found.first[kept], found.size[kept], found.step)
 
 
 def _listed(

@@ -3,16 +3,19 @@
 This covers the other architecture, and shows that no library needs more than its target promises.
 """
 
+import contextlib
 import functools
 import platform
 import signal
+from unittest import mock
 
 import pytest
 from support import qemu, workloads
 from support.children import run_python
 from support.sweep import each_workload
 
-from longattn._spec.targets import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS, PACKED
+from longattn.ops._backends.cpu import tiled
 from longattn.runtime import _loader
 
 TARGETS = {target.name: target for target in CPU_TARGETS}
@@ -42,9 +45,14 @@ def emulate(tmp_path_factory, library_of):
     def driver(machine):
         return qemu.build_driver(machine, tmp_path_factory.mktemp(machine))
 
-    def start(name, processor):
+    @contextlib.contextmanager
+    def start(name, processor, extended=False):
         machine = TARGETS[name].machine
-        return qemu.emulated(machine, processor, driver(machine), library_of(name)[0])
+        with (
+            mock.patch.object(tiled, "has_extension", lambda: extended),
+            qemu.emulated(machine, processor, driver(machine), library_of(name)[0]) as launched,
+        ):
+            yield launched
 
     return start
 
@@ -54,7 +62,16 @@ def test_a_library_is_right_on_the_least_processor_of_its_target(name, emulate, 
     with emulate(name, qemu.PROCESSORS[name]) as launched:
         for workload in each_workload(12, longest=70):
             workload.check()
-    assert launched == library_of(name)[1]
+    assert launched == {kernel for kernel in library_of(name)[1] if not kernel.endswith(PACKED)}
+
+
+def test_the_products_of_arm_for_bfloat16(emulate):
+    """qemu has no AVX-512, whose own are tested wherever a processor has them."""
+    with emulate("neon", "max", extended=True) as launched:
+        for family in "window", "blocks", "ranges":
+            for seed in range(2, 12, 3):
+                workloads.make(family, seed, longest=70).check()
+    assert {f"tiled_{step}_bfloat16{PACKED}" for step in ("forward", "backward")} <= launched
 
 
 def test_the_baseline_processor_refuses_newer_instructions(emulate):

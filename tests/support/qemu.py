@@ -69,7 +69,8 @@ def _qemu(machine):
 def _launch(process, name, arguments):
     symbol = f"__tvm_ffi_{name}".encode()
     request, copies = [_integers(len(symbol)), symbol, _integers(len(arguments))], []
-    for argument in arguments:
+    for each in arguments:
+        argument = each if isinstance(each, int | float | torch.Tensor) else torch.from_dlpack(each)
         if torch.is_tensor(argument):
             copies.append(Copy(argument))
             request += [_describe(argument, len(copies[-1].initial)), _to_bytes(copies[-1].initial)]

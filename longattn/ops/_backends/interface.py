@@ -82,6 +82,7 @@ class AttentionLauncher(Protocol):
     - `sinks` is float32 (heads,).
     - With a `seed`, dropout keeps a weight whose hash reaches `threshold`, and multiplies it by
       `boost`. `longattn._spec.dropout` defines the hash.
+    - `replays` is a list, to which a launcher may add a quick way to repeat its forward pass.
     - Only for `inference` may scores be rounded otherwise than the backward pass rounds them.
     """
 

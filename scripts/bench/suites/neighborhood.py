@@ -23,20 +23,24 @@ def run(quick: bool) -> Iterator[Figure]:
         attention = functools.partial(ours, grid=grid, kernel=kernel)
         name = f"{'x'.join([str(kernel)] * len(grid))} on {'x'.join(map(str, grid))}"
         for backward in False, True:
-            both = {"ours": attention, "window": peers.ours(keys // 2)}
+            both: dict[str, peers.Attention] = {"ours": attention, "window": peers.ours(keys // 2)}
             times = time_calls({key: peers.as_call(x, inputs, backward) for key, x in both.items()})
             case = f"{name} against a window of {keys} keys, {peers.pass_name(backward)}"
             yield cost(case, *times.values(), at_most=1.7 if len(grid) == 2 else None)
 
         mask = longattn.Neighborhood(grid, kernel).to_dense(*[math.prod(grid)] * 2)
-        dense = functools.partial(F.scaled_dot_product_attention, *inputs, mask.float().log())
-        calls: dict[str, Call] = {OURS: functools.partial(attention, *inputs), peers.DENSE: dense}
+        dense = functools.partial(F.scaled_dot_product_attention, attn_mask=mask.float().log())
+        calls: dict[str, Call] = {
+            OURS: functools.partial(attention, *inputs),
+            peers.DENSE: peers.as_call(dense, inputs, False),
+        }
         if not quick:
             orders = {"row-major": (1,) * len(grid), "in patches": patch}
             ways = {
                 f"FlexAttention ({way})": flex(mask, grid, x, inputs) for way, x in orders.items()
             }
-            calls[best] = ways[best := fastest(ways)]
+            best = fastest(ways)
+            calls[best] = ways[best]
         yield speedup(f"{name}, forward", race(calls))
 
 
@@ -52,6 +56,8 @@ def flex(mask: Tensor, grid: tuple[int, ...], patch: tuple[int, ...], inputs: li
     axes = [*range(0, len(shape), 2), *range(1, len(shape), 2)]
     order = torch.arange(len(mask)).view(shape).permute(axes).flatten()
     moved, back = mask[order][:, order], order.argsort()
-    blocks = create_block_mask(lambda b, h, i, j: moved[i, j], 1, 1, *mask.shape, "cpu", 64)
+    blocks = create_block_mask(
+        lambda b, h, i, j: moved[i, j], 1, 1, len(mask), len(mask), "cpu", 64
+    )
     attention, ordered = peers.compiled_flex(blocks), [x[:, :, order] for x in inputs]
     return lambda: attention(*ordered).index_select(2, back)

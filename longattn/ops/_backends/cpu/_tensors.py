@@ -10,7 +10,7 @@ from longattn._spec.signatures.attention import CPU_TIDY
 from longattn.ops._backends.interface import Inputs, empty_output
 from longattn.ops._backends.launch import Arguments, launch
 
-_FLOAT32 = torch.empty(0, device="cpu", dtype=torch.float32)  # Its `new_empty` is the quickest.
+FLOAT32 = torch.empty(0, device="cpu", dtype=torch.float32)  # Its `new_empty` is the quickest.
 
 
 def constant(values: Any, dtype: torch.dtype) -> Tensor:
@@ -35,7 +35,7 @@ def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
     arguments["query"], arguments["key"], arguments["value"] = inputs
     alike = value.shape[3] == size and query.is_contiguous()  # That takes half as long.
     arguments["out"] = torch.empty_like(query) if alike else empty_output(query, value.shape[3])
-    arguments["lse"] = _FLOAT32.new_empty(batch, heads, queries)
+    arguments["lse"] = FLOAT32.new_empty(batch, heads, queries)
     return arguments
 
 

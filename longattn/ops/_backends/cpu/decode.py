@@ -4,6 +4,7 @@ import torch
 
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
+from longattn.ops._backends.cpu.replay import Replay
 from longattn.ops._backends.launch import Arguments, launch
 
 _FEW_QUERIES = 16  # In a line.
@@ -30,4 +31,7 @@ def forward(arguments: Arguments) -> None:
         arguments["split_sums"] = query.new_empty((*shape, size), dtype=torch.float32)
         arguments["split_softmax"] = query.new_empty((*shape, 2), dtype=torch.float32)
     grouped = arguments["fold"] > 1 or queries > step
-    launch(signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE, query, arguments)
+    signature = signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE
+    launch(signature, query, arguments)
+    if reach <= DECODE_SPLIT and "replays" in arguments:
+        arguments["replays"].append(Replay(signature, arguments))

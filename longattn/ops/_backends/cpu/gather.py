@@ -18,12 +18,14 @@ def forward(arguments: Arguments) -> None:
 
 
 def backward(arguments: Arguments) -> None:
-    own = arguments | {x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")}
+    own: Arguments = arguments | {
+        x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")
+    }
     # One pass is the quicker way while whole heads keep two thirds of the threads busy.
     heads, threads = own["key"].shape[:2].numel(), torch.get_num_threads()
     own["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
     if not own["one_pass"]:
-        by_key = own["by_key"]()
+        by_key = arguments["by_key"]()
         own |= {f"transposed_{name}": by_key[name] for name in ("lists", "indices")}
     own["delta"] = torch.empty_like(own["lse"])
     with bias_rows(own, min(own["query"].shape[2], _BIAS_ROWS)) as shared:

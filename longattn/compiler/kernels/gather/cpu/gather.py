@@ -242,7 +242,7 @@ class _Backward:
                 )
 
             own = s.of_head(a.transposed_lists, batch, head).at(block)
-            span = *(let(index(own[n])) for n in range(2)), a.block_size, a.queries
+            span = let(index(own[0])), let(index(own[1])), a.block_size, a.queries
             dropout = s.dropout(batch, head)
             with queries.each(Entries(a.transposed_indices, *span, ir.const(True), keeps)):
                 with when(s.biased):

@@ -78,8 +78,8 @@ class Neighbours:
             with when(self.count > 0):
                 # Groups run past the last neighbour, where they read the first one again.
                 spare = let(self.v.splat(self.positions[0], "int32"))
-                for offset in range(0, self._rows, self.v.lanes):
-                    self.v.store(self.positions, self.count + offset, spare)
+                for past in range(0, self._rows, self.v.lanes):
+                    self.v.store(self.positions, self.count + past, spare)
                 yield
 
     @contextmanager

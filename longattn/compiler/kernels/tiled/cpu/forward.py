@@ -49,9 +49,9 @@ def generate(
             lines, parts = lines_of(head[1])
             number, part = ir.unravel(number, parts)
             line = lines.line(batch, let(minimum(number, lines.count - 1)))
-            rows = let(part * size), let(minimum(line.count * a.fold - part * size, size))
-            with when(ir.all_of(number < lines.count, rows[1] > 0)):
-                _Forward(Stretch(tiling, Workspace(), head, line, rows, (0, a.keys))).run()
+            own = let(part * size), let(minimum(line.count * a.fold - part * size, size))
+            with when(ir.all_of(number < lines.count, own[1] > 0)):
+                _Forward(Stretch(tiling, Workspace(), head, line, own, (0, a.keys))).run()
     return function.result
 
 
