@@ -7,6 +7,11 @@ from pathlib import Path
 from harness import against, catalogue, report, store
 from harness.process import KEEP_FREED_PAGES, ChildError, in_child
 
+#: ONNX Runtime has no such switch, and keeps all that the processor offers.
+HELD_TO_AVX2 = {"LONGATTN_CPU_TARGET": "avx2", "ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
+    ("MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "OV_CPU_MAX_ISA"), "AVX2"
+)
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python scripts/bench", description=__doc__)
@@ -14,6 +19,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--list", action="store_true", help="name the suites and exit")
     parser.add_argument("--quick", action="store_true", help="small sizes; nothing is stored")
     parser.add_argument("--stored", action="store_true", help="print stored results, run nothing")
+    parser.add_argument("--avx2", action="store_true", help="hold us and the peers to AVX2")
     parser.add_argument("--publish", action="store_true", help="then rewrite the figures in docs/")
     parser.add_argument(
         "--against", type=Path, metavar="WHEEL", help="race another longattn, and not the peers"
@@ -29,20 +35,20 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def run_suites(names: list[str], quick: bool) -> list[str]:
+def run_suites(names: list[str], quick: bool, avx2: bool) -> list[str]:
     """Run each suite in a process of its own, and return the names of those that failed."""
-    failed = []
+    failed, environment = [], KEEP_FREED_PAGES | (HELD_TO_AVX2 if avx2 else {})
     for name in names:
         print(f"\n== {name}", flush=True)
         try:
-            record = in_child(catalogue.run_suite, name, quick, environment=KEEP_FREED_PAGES)
+            record = in_child(catalogue.run_suite, name, quick, environment=environment)
         except ChildError as error:
             print(error, file=sys.stderr, flush=True)
             failed.append(name)
             continue
         print(f"({record.seconds:.0f} s on {record.hardware})", flush=True)
         if not quick:
-            store.save(store.LATEST, store.load(store.LATEST) | {name: record})
+            store.save(store.LATEST, store.load(store.LATEST) | {name + store.AVX2 * avx2: record})
     return failed
 
 
@@ -60,12 +66,13 @@ def main() -> None:
         return
     if not options.stored:
         names = options.suites or [name for name, suite in suites.items() if suite.device == "cpu"]
-        if failed := run_suites(names, options.quick):
+        if failed := run_suites(names, options.quick, options.avx2):
             sys.exit(f"\nThese suites failed, so nothing was published: {', '.join(failed)}.")
     stored = store.load(store.PUBLISHED) | store.load(store.LATEST)
-    records = {name: stored[name] for name in suites if name in stored}
+    records = {n: stored[n] for name in suites for n in (name, name + store.AVX2) if n in stored}
     if options.stored:
-        print(report.table({n: r for n, r in records.items() if n in (options.suites or suites)}))
+        wanted = options.suites or suites
+        print(report.table({n: r for n, r in records.items() if n.split(",")[0] in wanted}))
     if options.publish:
         report.publish(records)
 

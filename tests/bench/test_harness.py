@@ -23,7 +23,7 @@ def prepare():
     return lambda: kept[: 16 * MIB].clone()[0].item()
 
 def run(quick):
-    yield speedup("Won", {OURS: 1.0, "slow": 9.0, "fast": 2.0}, at_least=1.5)
+    yield speedup("Won", {OURS: 1.0, "slow": 9.0, "quick": 2.0}, at_least=1.5)
     yield speedup("Short", {OURS: 1.0, "peer": 1.4}, at_least=1.5)
     yield speedup("Lost", {OURS: 2.0, "peer": 1.0})
     yield amount("Memory", peak_memory(prepare) / MIB, "MiB", at_most=1)
@@ -63,11 +63,14 @@ def test_contenders_take_turns(harness):
 
 def test_publishing_shows_misses_losses_and_temporary_memory(checkout):
     (checkout / "scripts/bench/suites/known.py").write_text(SUITE)
+    page = checkout / "docs/performance.md"
+    page.write_text(page.read_text().replace("begin suites: ", "begin suites: known ", 1))
+    run_python("scripts/bench", "--avx2", cwd=checkout)
     run_python("scripts/bench", "--publish", cwd=checkout)
-    page = (checkout / "docs/performance.md").read_text()
-    assert "| Won | 2x as fast | >= 1.5x as fast | met |" in page
-    assert "| Short | 1.4x as fast | >= 1.5x as fast | **missed** |" in page
-    assert "| Lost | 0.5x as fast |  | **we lose** |" in page
+    assert "| Won | 2x as fast as quick | 2x as fast as quick |" in page.read_text()
+    assert "| Lost | **0.5x as fast** as peer |" in page.read_text()
+    printed = run_python("scripts/bench", "--stored", cwd=checkout).stdout
+    assert "| Short | 1.4x as fast | >= 1.5x as fast | **missed** |" in printed
     stored = json.loads((checkout / "docs/performance.json").read_text())
     assert 15 < stored["suites"]["known"]["figures"][-1]["value"] < 24
 

@@ -70,4 +70,5 @@ def _hardware(device: str) -> str:
     name = fields.get("model name", platform.machine())
     if "cpu family" in fields:
         name += f" (family {fields['cpu family']}, model {fields['model']})"
+    name += f", {torch.backends.cpu.get_cpu_capability()}"
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

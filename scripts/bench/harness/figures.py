@@ -11,7 +11,7 @@ OURS = "longattn"
 
 @dataclass(frozen=True)
 class Figure:
-    """One row of the table: a value, what it was derived from, and the bound it should keep."""
+    """One measurement: a value, what it was derived from, and the bound it should keep."""
 
     case: str
     value: float
@@ -20,6 +20,8 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     loses: bool = False  # A peer is better, whether or not there is a target.
+    peer: str = ""  # The fastest.
+    minor: bool = False  # The page shows it only if it is a loss.
 
     @property
     def result(self) -> str:
@@ -60,7 +62,9 @@ def speedup(case: str, times: Mapping[str, float], *, at_least: float | None = N
     peers = sorted((name for name in times if name != OURS), key=times.__getitem__)
     ratio = times[peers[0]] / times[OURS]
     detail = "; ".join(f"{name} {duration(times[name])}" for name in [OURS, *peers])
-    return Figure(case, ratio, "x as fast", detail, at_least=at_least, loses=ratio < 1)
+    return Figure(
+        case, ratio, "x as fast", detail, at_least=at_least, loses=ratio < 1, peer=peers[0]
+    )
 
 
 def cost(case: str, seconds: float, baseline: float, *, at_most: float | None = None) -> Figure:

@@ -7,6 +7,8 @@ from pathlib import Path
 from harness.figures import Curves, Figure
 
 VERSION = 1
+#: Ends the name of a suite's record if it was held to AVX2.
+AVX2 = ", AVX2"
 ROOT = Path(__file__).resolve().parents[3]
 #: What was measured in this checkout.
 LATEST = ROOT / "build" / "bench" / "results.json"

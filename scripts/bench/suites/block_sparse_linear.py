@@ -1,5 +1,6 @@
 """`block_sparse_linear` beside torch's BSR, CSR and dense products, in float32."""
 
+import dataclasses
 import itertools
 import statistics
 import warnings
@@ -30,7 +31,7 @@ def run(quick: bool) -> Iterator[Figure]:
     yield summary(f"1 and 8 rows, geometric mean of {len(few)}", [results[case] for case in few])
     for (rows, shape, block, density), times in results.items():
         case = f"{rows} x weight {shape[0]}x{shape[1]}, block {block}, density {density}"
-        yield speedup(case, times)
+        yield dataclasses.replace(speedup(case, times), minor=rows < 512 or block != 16)
 
 
 def summary(case: str, results: Sequence[dict[str, float]]) -> Figure:

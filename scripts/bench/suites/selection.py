@@ -47,7 +47,7 @@ def run(quick: bool) -> Iterator[Figure]:
             peak = loop_flops / times.pop("")
             if number == 0:
                 dense = {key: time for key, time in times.items() if key != GATHER}
-                yield speedup(f"{case}, beside dense", dense, at_least=3 if backward else 4)
+                yield speedup(f"{case}, against dense", dense, at_least=3 if backward else 4)
             if not backward:
                 yield speedup(case, {key: times[key] for key in attentions})
             reached = (14 if backward else 4) * 64 * heads * length * slots * block / times[OURS]
