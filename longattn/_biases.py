@@ -9,10 +9,12 @@ from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import BIAS_MARGIN, BY_DISTANCE, BY_KEY, SLOPE
 from longattn.ops._tracing import frozen
+from longattn.patterns._base import storable
 
 _MOST_ENTRIES = MAX_LENGTH - 2 * BIAS_MARGIN
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Alibi:
     """Adds `-slopes[h] * abs(j - position)` to the score of key `j` in head `h`.
@@ -26,6 +28,7 @@ class Alibi:
         _checks.dense("Alibi's slopes", self.slopes)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class RelativeBias:
     """Adds `table[h, clamp(origin + j - position, 0, n - 1)]` to the score of key `j` in head `h`.

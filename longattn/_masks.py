@@ -8,10 +8,12 @@ from longattn import _checks
 from longattn.ops import _masks
 from longattn.ops._call import positions
 from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.patterns._base import checked_state, storable, stored
 
 SegmentIds = Tensor | tuple[Tensor, Tensor]
 
 
+@storable
 class Masks:
     """A copy of `key_mask`, `global_mask` and `segment_ids`, in the form that kernels read.
 
@@ -58,6 +60,14 @@ class Masks:
                 q_offset,
                 _masks.prepare(real, marked, query_ids, key_ids, own),
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        queries, q_offset, _ = self._prepared or (None,) * 3
+        return stored(tensors=self._tensors, queries=queries, q_offset=q_offset)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        tensors, queries, q_offset = checked_state(self, state, "tensors", "queries", "q_offset")
+        Masks.__init__(self, *tensors, queries=queries, q_offset=q_offset)
 
     def _prepared_for(self, queries: int, q_offset: int) -> _masks.Prepared | None:
         if way_down() == DISPATCHED or self._prepared is None:

@@ -111,7 +111,7 @@ def attention(
         segment_ids: (batch, keys) integers, or a pair of them for queries and for keys. Tokens
             see only those with the same id.
         q_offset: Query `i` has the key position `i + q_offset`. An integer, or a tensor of them,
-            (batch,) or (batch, queries). The default is `keys - queries`.
+            (), (batch,) or (batch, queries). The default is `keys - queries`.
         bias: Added to the scores after the soft cap: an `Alibi`, a `RelativeBias`, or a tensor
             that broadcasts to (batch, heads, queries, keys).
         masks: `key_mask`, `global_mask` and `segment_ids`, prepared once for many calls.
@@ -159,7 +159,9 @@ def attention(
             f"{type(pattern).__name__}. Graph.from_dense makes one from a mask."
         )
     offsets, from_end, traced = None, False, isinstance(keys, Tensor)
-    if isinstance(q_offset, Tensor) and q_offset.dim():
+    if isinstance(q_offset, Tensor) and (q_offset.dim() or not traced):
+        if q_offset.dim() < 2 and q_offset.numel() == 1:
+            q_offset = q_offset.expand(sizes[0])
         _checks.offsets(q_offset, query)
         offsets, q_offset = q_offset, 0
     if traced:  # Under torch.jit.trace, sizes are tensors, as is any number made from them.

@@ -34,6 +34,7 @@ NOWHERE = MAX_LENGTH  # Past every position.
 class Arithmetic(Protocol):
     """What differs between back ends: `isa.vectors.Vectors`, or the module `isa.scalars`."""
 
+    def get(self, array: Any, where: Any) -> Expr: ...
     def exp(self, x: Expr) -> Expr: ...
     def log(self, x: Expr) -> Expr: ...
     def tanh(self, x: Expr) -> Expr: ...
@@ -120,11 +121,12 @@ class Dropout:
 
 
 class Bias:
-    """One query's bias. For a key it is `row[index(key)] * factor(key)`, added after the cap."""
+    """One query's bias. For a key it is its row's entry `index(key)`, times `factor(key)`."""
 
-    def __init__(self, a: Declared, query: tuple[Expr, Expr, Expr]) -> None:
-        self._a, (batch, _, i) = a, query
-        self.row, self._size = a.bias.at(*query), cast(a.bias.shape[3], "int32")
+    def __init__(self, s: "Scoring", query: tuple[Expr, Expr, Expr]) -> None:
+        a, self._get = s.a, s.m.get
+        self._a, self._query, (batch, _, i) = a, query, query
+        self._size = cast(a.bias.shape[3], "int32")
         own = cast(i + a.q_offset, "int32")
         self.position = let(read(given(a.positions), lambda: a.positions[batch, i], own))
         centre = select(ir.equal(a.bias_kind, fields.BY_KEY), 0, self.position)
@@ -143,8 +145,27 @@ class Bias:
         sloped = ir.equal(self._a.bias_kind, fields.SLOPE)
         return select(sloped, slope_factor(cast(key, "int32"), self.position), 1.0)
 
+    def reading(self, body: Callable[[Callable[[Expr], Expr]], object]) -> None:
+        """Run `body(bias)`, where `bias(key)` is a key's."""
+
+        def read_from(table: Array) -> None:
+            row = table.at(*self._query)
+            body(lambda key: self._get(row, self.index(key)) * self.factor(key))
+
+        with_table(self._a, read_from)
+
     def of(self, key: Expr) -> Expr:
-        return self.row[self.index(key)] * self.factor(key)
+        value = Variable(0.0, name="bias")
+        self.reading(lambda bias: value.set(bias(key)))
+        return value.value
+
+
+def with_table(a: Declared, body: Callable[[Any], None]) -> None:
+    """Run `body` on the tensor that holds the bias's values."""
+    if a.half_bias.dtype in ir.HALVES:
+        ir.branch(given(a.half_bias), lambda: body(a.half_bias), lambda: body(a.bias))
+    else:
+        body(a.bias)
 
 
 def slope_factor(key: Expr, position: Expr) -> Expr:

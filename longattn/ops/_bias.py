@@ -33,9 +33,13 @@ class BiasTable:
         self._kind, self._margin = kind, 0 if kind == BY_KEY else BIAS_MARGIN
         self._origin = origin + self._margin
 
-    def settings(self, source: Tensor) -> Arguments:
-        """A tensor is converted anew for each pass, so that no copy of it lives in between."""
-        table = _four_axes(source.detach(), self._source_kind)[..., self._used]
+    def settings(self, source: Tensor, dtype: torch.dtype) -> Arguments:
+        """A tensor that is neither float32 nor of the inputs' `dtype` is converted in each pass."""
+        table = _four_axes(source.detach().resolve_neg(), self._source_kind)[..., self._used]
+        numbers = {"bias_kind": self._kind, "origin": self._origin}
+        if self._kind == BY_KEY and table.dtype == dtype != torch.float32:
+            blank = table.new_zeros((), dtype=torch.float32).expand(self._sizes)
+            return numbers | {"bias": blank, "half_bias": table.expand(self._sizes)}
         distinct = table[tuple(slice(None if stride else 1) for stride in table.stride())]
         table = distinct.float().expand(*distinct.shape[:3], table.shape[3])
         if self._margin and table.shape[3] == 1:
@@ -43,8 +47,7 @@ class BiasTable:
         elif self._margin:
             first, last = (x.expand(-1, -1, -1, self._margin) for x in _ends(table, 1))
             table = torch.cat([first, table, last], 3)
-        table = table.expand(*self._sizes[:3], -1)
-        return {"bias": table, "bias_kind": self._kind, "origin": self._origin}
+        return numbers | {"bias": table.expand(*self._sizes[:3], -1)}
 
     def zero_gradient(self, table: Tensor) -> Tensor:
         """Return the launchers' `grad_bias`, given the settings' `bias`."""

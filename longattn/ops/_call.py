@@ -77,12 +77,14 @@ class Call:
         if options.from_end:
             traversal = traversal._replace(q_offset=traversal.q_offset + keys - queries)
         self._converts = not query.dtype == key.dtype == value.dtype
-        real, self._reach = options.key_mask, None
+        real, offsets, self._reach = options.key_mask, options.offsets, None
+        own = None if offsets is None else positions(offsets, queries, keys)
         masked = options.key_ids is not None or (real is not None and real.dtype != torch.bool)
         if masks is None and (self._converts or masked):
-            self._reach = _reach(traversal, options, queries, keys)
+            self._reach = _reach(traversal, options, own, queries, keys)
         if self._reach:
             traversal = traversal._replace(q_offset=traversal.q_offset - self._reach.start)
+            own = None if own is None else own - self._reach.start
             keys, self._converts = self._reach.stop - self._reach.start, True
         if masks is None and real is not None:
             real = _masks.flags("key_mask", real, self._reach)
@@ -92,8 +94,7 @@ class Call:
         self._settings = settings = _numbers(options, size)
         if self._empty:
             return
-        sizes, offsets = (batch, heads, queries, keys), options.offsets
-        own = None if offsets is None else positions(offsets, queries, keys)
+        sizes = batch, heads, queries, keys
         settings |= _traversal.lower(traversal, sizes, own, query.device)
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
         family = _traversal.family(traversal, settings, query.is_cpu)
@@ -125,7 +126,7 @@ class Call:
         inputs = self._usable(inputs) if self._converts else inputs
         arguments = self._tensors.for_forward(inputs, self._settings)
         if self._bias and self.options.bias is not None:
-            arguments |= self._bias.settings(self.options.bias)
+            arguments |= self._bias.settings(self.options.bias, inputs[0].dtype)
         if replays is not None and not self._converts:
             arguments["replays"] = replays
         self._launcher.forward(arguments)
@@ -142,7 +143,7 @@ class Call:
         if grad_lse is not None:
             settings["grad_lse"] = grad_lse.contiguous()
         if self._bias:
-            settings |= self._bias.settings(bias)
+            settings |= self._bias.settings(bias, inputs[0].dtype)
             settings |= {"grad_bias": self._bias.zero_gradient(settings["bias"])} if of_bias else {}
         usable = self._usable(inputs) if self._converts else inputs
         arguments = self._tensors.for_backward(usable, settings)
@@ -174,15 +175,22 @@ def _numbers(options: Options, size: int) -> Arguments:
     return settings
 
 
-def _reach(traversal: Traversal, options: Options, queries: int, keys: int) -> slice | None:
+def _reach(
+    traversal: Traversal, options: Options, own: Tensor | None, queries: int, keys: int
+) -> slice | None:
     """Return the keys of a window, unless that is all, or something names keys by position."""
     left, right, dilation, q_offset, _, adjacency, table = traversal[:7]
     by_key = options.bias if options.bias_kind == BY_KEY else None
-    naming = adjacency, table, options.global_mask, options.offsets, options.seed, by_key
+    naming = adjacency, table, options.global_mask, options.seed, by_key
     if any(x is not None for x in naming):
         return None
-    first = min(max(q_offset - left * max(dilation), 0), keys)
-    end = min(max(q_offset + queries + right * max(dilation), first), keys)
+    ends = q_offset, q_offset + queries - 1
+    if own is not None:
+        if not (own.is_cpu and own.numel()):
+            return None
+        ends = int(own.min()), int(own.max())
+    first = min(max(ends[0] - left * max(dilation), 0), keys)
+    end = min(max(ends[1] + 1 + right * max(dilation), first), keys)
     return slice(first, end) if end - first < keys else None
 
 

@@ -85,7 +85,7 @@ def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:
 
 
 def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Arguments:
-    size, key_block = traversal.block_size, traversal.key_block
+    size, key_block = min(traversal.block_size, sizes[2]), min(traversal.key_block, sizes[3])
     limit = -(-sizes[3] // key_block)
     lists, indices = _backends.launcher(table.device, "_tensors").tidy(table, limit)
 
@@ -97,18 +97,16 @@ def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Argument
         return blocks | {"lists": _for_batch(lists, sizes[0]), "indices": rows.int()}
 
     found = {"lists": lists, "indices": indices.flatten(), "listed_size": key_block}
-    return found | {"by_key": by_key}
+    return found | {"block_size": size, "by_key": by_key}
 
 
 def disjoint_boxes(start: Tensor, stop: Tensor, keys: int) -> Tensor:
-    """Cut from each range what an earlier-starting one has. Each stays in its column, its lap."""
+    """Sort each row's ranges, with the empty ones last, and cut from each what an earlier has."""
     start, stop = (x.clamp(0, keys) for x in map(_four_axes, (start, stop)))
     if start.shape[3] > 1:
-        start, stop = torch.broadcast_tensors(start, stop)
-        ordered, order = start.sort(stable=True)
-        taken = stop.gather(3, order).cummax(3).values
-        ordered[..., 1:] = torch.maximum(ordered[..., 1:], taken[..., :-1])
-        start = torch.empty_like(ordered).scatter_(3, order, ordered)
+        start, order = start.where(start < stop, keys).sort(stable=True)
+        stop = stop.expand_as(order).gather(3, order)
+        start[..., 1:] = torch.maximum(start[..., 1:], stop.cummax(3).values[..., :-1])
     elif not start.shape[3]:
         start = stop = start.new_zeros((1, 1, start.shape[2], 1))
     return _boxes(start, stop - 1)

@@ -7,7 +7,7 @@ import torch
 
 from longattn.ops._backends.interface import Traversal
 
-_Pattern = TypeVar("_Pattern", bound="Pattern")
+_Stored = TypeVar("_Stored", bound=object)
 #: The version of the pickled state.
 _FORMAT = 1
 
@@ -35,7 +35,7 @@ class Pattern(ABC):
         """
 
 
-def storable(pattern: type[_Pattern]) -> type[_Pattern]:
+def storable(pattern: type[_Stored]) -> type[_Stored]:
     """Store a class under its public name, and let `torch.load(weights_only=True)` build it."""
     pattern.__module__ = "longattn"
     torch.serialization.add_safe_globals([pattern])
@@ -47,7 +47,7 @@ def stored(**fields: Any) -> dict[str, Any]:
     return {"format": _FORMAT, **fields}
 
 
-def checked_state(pattern: Pattern, state: Any, *names: str) -> list[Any]:
+def checked_state(pattern: object, state: Any, *names: str) -> list[Any]:
     """Return some fields of a state that `stored` made."""
     kind, found = type(pattern).__name__, state.get("format") if isinstance(state, dict) else None
     if found != _FORMAT:

@@ -8,6 +8,7 @@ from torch import Tensor
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
+from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.patterns import _tables
 from longattn.patterns._base import Pattern, checked_state, storable, stored
 
@@ -22,7 +23,7 @@ class Ranges(Pattern):
     divide the query heads, as key heads do. Ranges may overlap, be empty, come in any order, and
     pass either end. The tensors are not copied, and nothing waits for their values.
 
-    It is fastest if neighbouring queries have nearly the same range in each column. For scattered
+    It is fastest if neighbouring queries have nearly the same ranges. For scattered
     keys, use `Select`.
 
     >>> Ranges([[0], [0], [1]], [[1], [3], [2]]).to_dense(3, 3).int().tolist()
@@ -73,6 +74,11 @@ class Ranges(Pattern):
         if isinstance(prefix, Tensor) and prefix.dim():
             _check_axes("prefix", prefix, "(batch,)", 1)
             own = _positions(queries, keys, q_offset, prefix.device)
+            if own.dim() == 4 and own.shape[0] != 1 and prefix.shape[0] not in (1, own.shape[0]):
+                raise ValueError(
+                    f"prefix and q_offset must have one batch size, got {prefix.shape[0]} and "
+                    f"{own.shape[0]}."
+                )
             stop = torch.maximum(own + 1, prefix.long()[:, None, None, None])
         else:
             stop = (_positions(queries, keys, q_offset, device) + 1).clamp(
@@ -115,6 +121,15 @@ class Ranges(Pattern):
         by_key = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
         for name, bounds in ("cu_seqlens", cu_seqlens), ("cu_seqlens_k", by_key):
             _check_axes(name, bounds, "(sequences + 1,)", 1)
+            if (
+                bounds.is_cpu
+                and way_down(bounds) != DISPATCHED
+                and (bounds.long().diff() < 0).any()
+            ):
+                raise ValueError(
+                    f"{name} must not decrease, got {bounds}. For lengths, pass a 0 and then their "
+                    "cumsum."
+                )
         if by_key.shape != cu_seqlens.shape or cu_seqlens.shape[0] < 1:
             raise ValueError(
                 "cu_seqlens and cu_seqlens_k must each hold a 0 and then every sequence's end, "
@@ -168,9 +183,10 @@ class Ranges(Pattern):
 def _positions(queries: int, keys: int, q_offset: int | Tensor | None, device: _Device) -> Tensor:
     """Return (queries, 1), or (batch, 1, queries, 1) for a tensor."""
     queries = _tables.at_least("queries", queries, 0)
-    q_offset = _tables.at_least("keys", keys, 0) - queries if q_offset is None else q_offset
+    keys = _tables.at_least("keys", keys, 0)
+    q_offset = keys - queries if q_offset is None else q_offset
     if not isinstance(q_offset, Tensor):
-        return (torch.arange(queries, device=device) + _checks.integer("q_offset", q_offset))[
+        return (torch.arange(queries, device=device) + _checks.offset(q_offset, queries, keys))[
             :, None
         ]
     own = torch.arange(queries, device=q_offset.device if q_offset.dim() else device)

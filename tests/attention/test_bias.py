@@ -25,6 +25,8 @@ def biases(length):
         "one entry": RelativeBias(random(4, 1), -3),
         "pairs": random(2, 4, length, length),
         "transposed": random(length, length, 4).permute(2, 0, 1),
+        "half": random(4, length, length).bfloat16(),
+        "half, transposed": random(length, length).half().T,
         "by key": random(2, 1, 1, length),
         "by query": random(length, 1),
         "scalar": random(),
@@ -47,7 +49,9 @@ def test_every_kind_on_every_target(name, pattern, cpu_target):
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 @pytest.mark.parametrize("pattern", patterns(2))
-@pytest.mark.parametrize("name", ["slopes by sample", "short table", "transposed", "by key"])
+@pytest.mark.parametrize(
+    "name", ["slopes by sample", "short table", "half", "half, transposed", "by key"]
+)
 def test_with_global_tokens_and_dropout(name, pattern, dtype, device):
     inputs = oracle.inputs(70, batch=2, heads=4, key_heads=2, dtype=dtype, device=device)
     options = {"global_mask": random(2, 70) > 1.8, "dropout_p": 0.2, "bias": biases(70)[name]}
@@ -97,6 +101,18 @@ def test_a_table_as_long_as_the_sequence_takes_linear_memory(window):
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert largest(8192) < 8192 * 64 * 4
+
+
+def test_biases_and_masks_are_stored_under_their_public_names(tmp_path):
+    real, inputs = torch.arange(9)[None] % 4 > 0, oracle.inputs(9)
+    for options in (
+        {"bias": Alibi(random(2)), "masks": longattn.Masks(real, ~real)},
+        {"bias": RelativeBias(random(2, 5), 1)},
+    ):
+        torch.save(options, tmp_path / "options.pt")
+        assert b"longattn." not in (tmp_path / "options.pt").read_bytes()
+        calls = options, torch.load(tmp_path / "options.pt")
+        assert torch.equal(*(longattn.attention(*inputs, Window(2, 2), **x) for x in calls))
 
 
 @pytest.mark.parametrize(

@@ -89,3 +89,12 @@ def test_a_sink_of_nan_is_not_ignored(device):
     sinks = torch.tensor([math.nan, 0.0], device=device)
     out = longattn.attention(*oracle.inputs(20, device=device), Window(2, 2), sinks=sinks)
     assert out[:, 0].isnan().all() and out[:, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale", [0.25, 3.0, 12.0])
+def test_a_high_soft_cap_in_half_precision(scale, dtype, device):
+    """A GPU's own tanh has 11 good bits, and the cap multiplies its error."""
+    oracle.check(
+        *oracle.inputs(150, dtype=dtype, device=device), Window(99, 0), scale=scale, softcap=50.0
+    )

@@ -1,6 +1,7 @@
 """`Ranges`, and a tensor `q_offset`."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import oracle
 
 import longattn
 from longattn import Ranges, Window
+from longattn.ops._backends.cpu import decode, tiled
 
 QUERY, KEY = torch.arange(40)[:, None], torch.arange(50)
 
@@ -66,6 +68,55 @@ def test_tables_of_any_integer_type(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_keys_in_a_gap_between_a_tiles_rows_are_skipped(dtype, cpu_target):
+    own = torch.arange(700)[:, None]
+    start = (own + 3000).masked_fill(own % 20 == 0, 0)
+    query, key, value = oracle.inputs(700, 4000, heads=1, dtype=dtype)
+    pattern = Ranges(start, start + 9)
+    oracle.assert_repeatable(lambda: oracle.check(query, key, value, pattern))
+    value[:, :, 128:2900] = torch.nan
+    assert longattn.attention(query, key, value, pattern).isfinite().all()
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_short_sequences_among_packed_ones_are_decoded(marked):
+    queries, keys = [1, 3, 40, 1, 2, 1, 30], [300, 1500, 200, 2, 2500, 130, 30]
+    bounds = [torch.tensor([0, *n]).cumsum(0) for n in (queries, keys)]
+    pattern = Ranges.packed(bounds[0], 80, cu_seqlens_k=bounds[1], right=0)
+    inputs = oracle.inputs(80, 4700, batch=2, heads=4, key_heads=2)
+    options = {"global_mask": (torch.arange(4700) % 1550 == 0).repeat(2, 1)} if marked else {}
+    with mock.patch.object(decode, "forward", wraps=decode.forward) as forward:
+        oracle.check(*inputs, pattern, backward=False, sinks=torch.ones(4), **options)
+    assert forward.call_args_list[0].args[0]["lines"][0].tolist() == [
+        [0, 1],
+        [1, 4],
+        [45, 47],
+        [47, 48],
+    ]
+
+
+def test_a_ragged_step_converts_only_the_keys_in_reach():
+    inputs, offsets = oracle.inputs(1, 5000, batch=2), torch.tensor([3000, 3010])
+    options = {"q_offset": offsets, "bias": longattn.Alibi(torch.ones(2) / 8)}
+    expected = longattn.attention(*(x.bfloat16() for x in inputs), Window(9, 0, 3), **options)
+    with torch.autocast("cpu"), mock.patch.object(tiled, "forward", wraps=tiled.forward) as forward:
+        torch.testing.assert_close(
+            longattn.attention(*inputs, Window(9, 0, 3), **options), expected
+        )
+    assert forward.call_args.args[0]["key"].shape[2] == 38
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_offset_serves_the_batch(shape, device):
+    inputs, offset = (
+        oracle.inputs(3, 30, batch=2, device=device),
+        torch.full(shape, 7, device=device),
+    )
+    results = [longattn.attention(*inputs, Window(4, 0), q_offset=x).cpu() for x in (offset, 7)]
+    torch.testing.assert_close(*results)
+
+
 def test_a_table_that_is_edited_is_read_again():
     inputs, stop = oracle.inputs(40), QUERY + 1
     pattern = Ranges(QUERY * 0, stop)
@@ -119,6 +170,7 @@ def test_offsets_far_outside_the_keys(device):
         (ValueError, "inputs' device", lambda: Ranges(QUERY, QUERY).to("meta")),
         (ValueError, r"fewer than 2\*\*31", lambda: Ranges(*[QUERY.expand(40, 2**26)] * 2)),
         (ValueError, "size must be at least 1", lambda: Ranges.chunks(0, 40, 40)),
+        (ValueError, "must not decrease", lambda: Ranges.packed(torch.tensor([25, 15]), 40)),
         (TypeError, "cu_seqlens must hold integers", lambda: Ranges.packed(KEY.float(), 40)),
     ],
 )

@@ -8,7 +8,7 @@ from support import oracle
 import longattn
 from longattn import Select
 
-BLOCKS = [(1, 1), (1, 16), (4, 3), (16, 16), (40, 1)]
+BLOCKS = [(1, 1), (1, 16), (4, 3), (16, 16), (40, 1), (2, 2**31), (2**40, 2)]
 
 
 def table(*shape, high, seed=0):

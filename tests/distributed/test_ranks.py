@@ -51,7 +51,7 @@ def assert_matches_one_process(case, results):
     tolerance = 1e-5 if case.dtype == torch.float32 else 2 * torch.finfo(case.dtype).eps
     for name, wanted in expected.items():
         parts = [result[name] for result in results]
-        got = sum(parts) if name == "sinks" else torch.cat(parts, dim=2)
+        got = sum(parts) if name in ("sinks", "bias") else torch.cat(parts, dim=2)
         torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
 
 

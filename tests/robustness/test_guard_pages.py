@@ -17,6 +17,8 @@ from support.targets import runnable_targets
 
 import longattn
 from longattn import runtime
+from longattn._spec.targets import PACKED
+from longattn.ops._backends.cpu import tiled
 from longattn.runtime import _loader
 
 SEEDS = 16
@@ -45,8 +47,10 @@ def test_a_stray_write_within_the_page_is_caught(offset, words):
 
 
 def sweep():
-    launched = set()
+    launched, extended = set(), tiled.has_extension()
     for workload in each_workload(SEEDS):
+        if extended and workload.inputs[0].dtype != torch.bfloat16:
+            continue
         with guard.guard_pages("end") as names:
             workload.check()
         launched |= names
@@ -56,8 +60,9 @@ def sweep():
             workload.run()
         torch.set_num_threads(1)
     library = _loader.load(_loader.kernel_folder()).library
-    assert launched == set(library.kernels), set(library.kernels) - launched
-    print(f"Every kernel of {library.target} ran.")
+    own = {name for name in library.kernels if name.endswith(PACKED) == extended}
+    assert own and own <= launched, own - launched
+    print(f"Every kernel of {library.target}{'bf16' * extended} ran.")
 
 
 def overrun(side):

@@ -127,7 +127,7 @@ def test_doctor_reports_versions_targets_and_a_self_test(monkeypatch, capsys):
     lines = [" ".join(line.split()) for line in report.splitlines()]
     assert status == 0, report
     assert f"longattn {longattn.__version__}" in lines
-    assert f"CPU target {choice.target}" in lines
+    assert f"CPU target {choice.extension or choice.target}" in lines
     assert all(f"not {target} {why}" in lines for target, why in choice.rejected.items())
     assert "cpu self-test passed" in " ".join(lines)
 

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from longattn._spec.targets import CPU_TARGETS
+from longattn._spec.targets import CPU_TARGETS, EXTENSIONS
 from longattn.runtime import _targets
 from longattn.runtime._targets import Machine, choose
 
@@ -20,7 +20,19 @@ def linux(features, processor="x86_64"):
 def test_the_best_target_is_chosen_and_every_other_has_a_reason(target):
     choice = choose(linux(target.features, target.machine), ALL)
     assert choice.target == target.name
-    assert set(choice.rejected) == set(ALL) - {target.name}
+    assert set(choice.rejected) == {*ALL, "avx512bf16", "neonbf16"} - {target.name}
+    assert choice.extension is None
+
+
+@pytest.mark.parametrize("base", EXTENSIONS)
+def test_an_extension_is_used_unless_its_base_is_asked_for(base):
+    extension = EXTENSIONS[base]
+    machine = linux(extension.features, extension.machine)
+    for requested, used in (None, extension.name), (extension.name, extension.name), (base, None):
+        choice = choose(machine, ALL, requested)
+        assert (choice.target, choice.extension) == (base, used)
+    lacking = linux(extension.features[:-1], extension.machine)
+    assert choose(lacking, ALL, extension.name).target is None
 
 
 @pytest.mark.parametrize("feature", sorted(FEATURES["avx512"]))

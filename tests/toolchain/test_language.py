@@ -117,13 +117,12 @@ def test_one_edit_changes_the_soft_cap_of_every_attention_kernel(monkeypatch):
     kernels += [(kernel, []) for kernel in cuda_catalogue.kernels()]
     changed = 0
     for kernel, target in kernels:
-        attends = (
-            kernel.name.startswith(("tiled", "gather", "decode"))
-            and "statistics" not in kernel.name
-        )
+        attends = kernel.name.startswith(
+            ("tiled", "gather", "decode")
+        ) and not kernel.name.startswith(("tiled_statistics", "tiled_merge"))
         if attends and kernel.name.endswith(("_float32", "_float32_32")):
             generate = load_generator(kernel.generator)
             text = generate(kernel.name, *target, **kernel.options, **kernel.tile).script()
             assert str(marker) in text and "tanh" not in text, kernel.name
             changed += 1
-    assert changed == 7 + 6
+    assert changed == 7 + 7

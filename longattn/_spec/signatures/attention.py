@@ -46,6 +46,7 @@ _COMMON = (
     _shared("boxes", "batch box_heads queries laps 4"),
     tensor("positions", "batch queries", "int32", optional=True),
     tensor("bias", f"{_QUERIES} bias_size", "float32", optional=True),
+    tensor("half_bias", f"{_QUERIES} keys", optional=True),  # It stands in for `bias`'s values.
     _table("seed", "seeds", "int64"),
     Argument("threshold", "int64"),
     *(Argument(name, "float32") for name in ("boost", "scale", "softcap")),

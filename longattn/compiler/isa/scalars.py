@@ -1,12 +1,19 @@
 """A CUDA thread's float32 arithmetic, as `scoring` asks for it."""
 
 import math
+import sys
+from types import SimpleNamespace
+from typing import Any
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.ir import Expr
 
 LOG2_E = math.log2(math.e)
 LN_2 = math.log(2)
+
+
+def get(array: cu.Array, where: Any) -> Expr:
+    return array[where]
 
 
 def exp2(x: Expr) -> Expr:
@@ -32,7 +39,6 @@ def log(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    """The accurate one: the hardware's has 11 good bits, and a soft cap multiplies its error."""
     return cu.let(cu.call("float32", "tanhf", x))
 
 
@@ -43,3 +49,13 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
 def rounded_product(a: Expr, b: Expr) -> Expr:
     """A product that the compiler may not fuse with what follows."""
     return cu.call("float32", "__fmul_rn", a, b)
+
+
+def for_inputs(dtype: str) -> Any:
+    """Return this arithmetic, for half precision with the hardware's tanh.
+
+    Its 11 good bits are as many as a float16 score has.
+    """
+    own = vars(sys.modules[__name__])
+    rough = {"tanh": lambda x: cu.let(cu.ptx_value("tanh.approx.f32", "float32", x))}
+    return SimpleNamespace(**own | (rough if dtype in cu.PTX_HALVES else {}))

@@ -103,7 +103,8 @@ _FLOAT = {
     "rsqrt": (1, "decltype(a)(1 / __builtin_sqrt(a))"),
     "sin": (1, "__builtin_sinf(a)"),
     "cos": (1, "__builtin_cosf(a)"),
-    "tanh": (1, "__builtin_tanhf(a)"),
+    # Rounded to the 11 bits that the ISA promises.
+    "tanh": (1, "bit_cast<f32>(bit_cast<u32>(__builtin_tanhf(a)) + 0x1000 & ~0x1FFFu)"),
     "lg2": (1, "__builtin_log2f(a)"),
     "ex2": (1, "approximate_exp2(a)"),
 }

@@ -78,7 +78,7 @@ class AttentionLauncher(Protocol):
       lists `longest` queries at most, ascending. Other queries are left alone.
     - `by_key()` returns those fields for the keys, whose lists name queries.
     - `fold` query heads in a row share a key head, a dilation and all tables.
-    - `bias`, `positions`, `bias_kind` and `origin` are as `compiler.scoring.Bias` reads them.
+    - `bias`, `half_bias`, `positions`, `bias_kind` and `origin` are for `scoring.Bias`.
     - `sinks` is float32 (heads,).
     - With a `seed`, dropout keeps a weight whose hash reaches `threshold`, and multiplies it by
       `boost`. `longattn._spec.dropout` defines the hash.

@@ -80,7 +80,7 @@ FLOAT_CASES = [
     ("__fmul_rd(a, b)", ["float"], lambda a, b: toward(-1, a * b), 0),
     ("__fmaf_ru(a, b, 0)", ["float"], lambda a, b: toward(1, a * b), 0),
     ("__fdividef(a, b)", ["float"], operator.truediv, 2),
-    ("__tanhf(a)", ["float"], lambda a, b: a.tanh(), 4),
+    ("__tanhf(a)", ["float"], lambda a, b: a.tanh(), 2**12 + 4),  # The ISA promises 11 bits.
     ("__log2f(a)", ["float"], lambda a, b: a.log2(), 4),
     ("__hfma(a, b, a)", HALVES, lambda a, b: a * b + a, 1),
     ("__hmax(__habs(a), b)", HALVES, lambda a, b: a.abs().fmax(b), 0),

@@ -41,10 +41,11 @@ class _Share(NamedTuple):
         return self.batch, *self.line.row(self.skipped + minimum(row, self.count - 1), self.head)
 
     def partial(self, table: Array, row: Expr) -> Array:
-        """Return a row's part of a table of splits, in which `order` has no gaps."""
+        """Return a row's part of a table of splits, which has room for `longest` tokens a line."""
         n, member = ir.unravel(self.skipped + row, self.line.a.fold)
         ordered = ir.given(self.line.a.lines)
-        place = ir.select(ordered, n, self.line.first + n * self.line.dilation)
+        first = ir.select(ordered, self.line.number * self.line.a.longest, self.line.first)
+        place = first + n * self.line.dilation
         return table.at(self.batch, self.head + member, place)
 
 
@@ -201,7 +202,7 @@ class _Rows:
 
         biases = self.space.array((stream.capacity * self.bundle,))
         with when(s.biased), loop(self.bundle) as r:
-            bias = Bias(s.a, self._where(bundle * self.bundle + r))
+            bias = Bias(s, self._where(bundle * self.bundle + r))
             with loop(stream.count) as t:
                 biases[t * self.bundle + r] = bias.of(stream.positions[t])
         with loop(vectors) as step:

@@ -7,14 +7,14 @@ from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
 from longattn.ops._backends.cpu.replay import Replay
 from longattn.ops._backends.launch import Arguments, launch
 
-_FEW_QUERIES = 16  # In a line.
+FEW_QUERIES = 16  # In a line.
 
 
 def serves(arguments: Arguments) -> bool:
     """Say whether a call of tiled attention with no lists is one for these kernels."""
     queries = arguments["longest"] or arguments["query"].shape[2]
     return (
-        queries <= _FEW_QUERIES * min(arguments["dilation"])
+        queries <= FEW_QUERIES * min(arguments["dilation"])
         and arguments["key"].stride(3) == 1 == arguments["value"].stride(3)
         and "cells" not in arguments
     )
@@ -25,9 +25,11 @@ def forward(arguments: Arguments) -> None:
     queries, step = arguments["longest"] or query.shape[2], min(arguments["dilation"])
     reach = min(arguments["left"] + arguments["right"] + query.shape[2], -(-keys // step))
     if reach > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
-        reach = int((boxes[..., HIGH].amax(2) - boxes[..., LOW].amin(2)).max()) + 1
+        # This is a guess. A line's last split takes whatever the others leave.
+        reach = int((boxes[..., HIGH] - boxes[..., LOW]).max()) + queries
     if reach > DECODE_SPLIT:
-        shape = *query.shape[:2], queries, -(-reach // DECODE_SPLIT)
+        lines = arguments["lines"].shape[1] if "lines" in arguments else 1
+        shape = *query.shape[:2], lines * queries, -(-reach // DECODE_SPLIT)
         arguments["split_sums"] = query.new_empty((*shape, size), dtype=torch.float32)
         arguments["split_softmax"] = query.new_empty((*shape, 2), dtype=torch.float32)
     grouped = arguments["fold"] > 1 or queries > step

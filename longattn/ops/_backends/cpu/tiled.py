@@ -8,7 +8,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import CPU_TILED_BACKWARD, CPU_TILED_FORWARD, HIGH, LOW
 from longattn._spec.targets import PACKED
-from longattn.ops._backends.cpu import decode, schedule
+from longattn.ops._backends.cpu import decode, schedule, sequences
 from longattn.ops._backends.cpu._tensors import constant, int_table
 from longattn.ops._backends.interface import bias_rows
 from longattn.ops._backends.launch import Arguments, launch
@@ -18,6 +18,14 @@ _TASKS_PER_THREAD = 4
 
 
 def forward(arguments: Arguments) -> None:
+    if "boxes" in arguments and arguments["inference"] and "lists" not in arguments:
+        for part in sequences.apart(arguments, decode.FEW_QUERIES):
+            _forward(part)
+    else:
+        _forward(arguments)
+
+
+def _forward(arguments: Arguments) -> None:
     query, arguments["dilations"] = arguments["query"], int_table(arguments["dilation"])
     if "lists" in arguments:
         arguments["share"] = MAX_LENGTH  # Chunks depend on a stretch's first key: keep it fixed.

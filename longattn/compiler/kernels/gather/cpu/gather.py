@@ -66,7 +66,7 @@ def _attend(
         decays = []
         for head, row, softmax in zip(heads, scores, softmaxes, strict=True):
             with when(s.biased):
-                keys.fetch_biases(Bias(s.a, (batch, head, i)).of)
+                keys.fetch_biases(Bias(s, (batch, head, i)).of)
             decays.append(_update_softmax(keys, row, *softmax))
         with when(s.dropping), keys.vectors() as t:
             pair = ir.cast(i, "int32"), v.load(keys.positions, t)
@@ -203,7 +203,7 @@ class _Backward:
             dropout = self.s.dropout(batch, head)
             with _keys_of(keys, lists, where):
                 with when(self.s.biased):
-                    keys.fetch_biases(Bias(a, where).of)
+                    keys.fetch_biases(Bias(self.s, where).of)
                 keys.dots([self.weights], [query], key_rows)
                 keys.dots([self.grad_scores], [grad_out], value_rows)
                 with when(scatter), loop(keys.count) as t:
@@ -213,7 +213,7 @@ class _Backward:
                     kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
                     self._differentiate(t, lse, delta, kept)
                 with when(ir.given(a.grad_bias)):
-                    bias, total = Bias(a, where), self.s.bias_row(where, ir.div(i, run))
+                    bias, total = Bias(self.s, where), self.s.bias_row(where, ir.div(i, run))
                     with loop(keys.count) as t:
                         j = let(keys.positions[t])
                         total[bias.index(j)] += self.grad_biases[t] * bias.factor(j)
@@ -246,7 +246,7 @@ class _Backward:
             dropout = s.dropout(batch, head)
             with queries.each(Entries(a.transposed_indices, *span, ir.const(True), keeps)):
                 with when(s.biased):
-                    queries.fetch_biases(lambda i: Bias(a, (batch, head, i)).of(j))
+                    queries.fetch_biases(lambda i: Bias(s, (batch, head, i)).of(j))
                 rows, grad_outs = a.query.at(batch, head), a.grad_out.at(batch, head)
                 queries.dots([self.weights], [key], rows)
                 queries.dots([self.grad_scores], [value], grad_outs)

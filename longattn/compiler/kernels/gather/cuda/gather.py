@@ -88,7 +88,7 @@ def backward_queries(name: str, dtype: str, **sizes: int) -> Any:
                 _, change, slope = _differentiate(s, (team.place, j), edge.live, products, *known)
                 accumulate(sums, change * slope, key)
                 with cu.when(cu.all_of(biased, team.leads, edge.live)):
-                    bias = Bias(a, team.place)
+                    bias = Bias(s, team.place)
                     cell = team.batch, team.head, place, bias.index(j)
                     a.grad_bias[cell] += change * bias.factor(j)
         team.store(a.grad_query, sums, a.scale)
@@ -138,7 +138,7 @@ def _keys_of(s: Scoring, team: Team, wanted: Expr) -> Iterator[list[tuple[Edge, 
 
 
 def _score(s: Scoring, product: Expr, query: _Query, key: Expr) -> tuple[Expr, Expr]:
-    return s.score(product, lambda: Bias(s.a, query).of(key))
+    return s.score(product, lambda: Bias(s, query).of(key))
 
 
 def _differentiate(

@@ -11,7 +11,7 @@ from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Expr, Variable, let, loop, minimum, steps, when
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
-from longattn.compiler.scoring import Bias, slope_factor
+from longattn.compiler.scoring import Bias, slope_factor, with_table
 
 
 class TileBias:
@@ -28,14 +28,22 @@ class TileBias:
     def open_tile(self, tile: Expr, bay: Expr, grad_row: Callable[..., Array] | None) -> None:
         with when(self._stretch.tiling.scoring.biased), loop(self._stretch.width) as lane:
             where = self._stretch.row(tile, lane)
-            bias = Bias(self._a, where)
-            self._starts[bay, lane], self._slopes[bay, lane] = bias.row.offset, bias.row[0]
+            bias = Bias(self._stretch.tiling.scoring, where)
+
+            def locate(table: Array) -> None:
+                self._starts[bay, lane] = table.position(where)
+
+            with_table(self._a, locate)
+            self._slopes[bay, lane] = self._a.bias[where]
             self._shifts[bay, lane], self._positions[bay, lane] = bias.shift, bias.position
             if grad_row:
                 self._grad_starts[bay, lane] = grad_row(where).offset
 
     def add(self, scores: Array, bay: Expr, positions: Array, count: Expr) -> None:
-        v, bias = self._v, self._a.bias
+        with_table(self._a, lambda table: self._add(table, scores, bay, positions, count))
+
+    def _add(self, bias: Array, scores: Array, bay: Expr, positions: Array, count: Expr) -> None:
+        v = self._v
 
         def sloped(column: Expr) -> None:
             slopes, own = (let(v.load(x, (bay, column))) for x in (self._slopes, self._positions))
@@ -50,7 +58,7 @@ class TileBias:
                 v.store(scores, (t + n, column), v.load(scores, (t + n, column)) + vector)
 
         def element(t: Expr, lane: Expr, at: Expr) -> None:
-            scores[t, lane] += self._row(bias, self._starts[bay, lane], bias.strides[3])[at]
+            scores[t, lane] += v.get(self._row(bias, self._starts[bay, lane], bias.strides[3]), at)
 
         ways = sloped, square, element
         self._cover(bay, positions, count, self._stretch.width, ir.equal(bias.strides[3], 1), *ways)

@@ -34,6 +34,7 @@ class Chunk:
         self._ends = stretch.row(0, 0)[2], stretch.row(0, stretch.count - 1)[2]
         self._residue = let((self._ends[0] + self._scoring.a.q_offset) % stretch.dilation)
         self._count, self._listed = Variable(0), ir.given(self._scoring.a.lists)
+        self.has_gaps = ir.all_of(self._scoring.boxed, ir.negate(self._listed))
 
     def position(self, number: Expr) -> Expr:
         return self._residue + number * self.stretch.dilation
@@ -47,8 +48,7 @@ class Chunk:
         stretch, a = self.stretch, self._scoring.a
         self.end = let(steps(high + 1 - self._residue, stretch.dilation))
         cursor = Variable(steps(low - self._residue, stretch.dilation))
-        with when(ir.all_of(self._whole, ir.negate(self._listed), low <= high)):
-            cursor.value -= ir.mod(cursor.value, self._size)
+        self._align(cursor)
         self._entry, self._last_entry = entry, last_entry = Variable(0), Variable(0)
         with when(self._listed):
             own = self._scoring.of_head(a.lists, stretch.batch, stretch.head)
@@ -62,6 +62,9 @@ class Chunk:
                 lambda: self._take_listed(cursor, entry, last_entry),
                 lambda: self._take_band(cursor),
             )
+            with when(ir.all_of(self.has_gaps, cursor.value < self.end)):
+                cursor.value, _ = stretch.seen_among((0, stretch.tiles), let(cursor.value), high)
+                self._align(cursor)
             with when(cursor.value >= self.end):
                 cursor.value = NOWHERE + 1
             self.count, self.following = let(self._count.value), let(cursor.value)
@@ -96,6 +99,10 @@ class Chunk:
             after_all = index(positions[self.count - 1]) < position
             ir.branch(after_all, lambda: rank.set(self.count), count)
         return let(rank.value)
+
+    def _align(self, cursor: Variable) -> None:
+        with when(ir.all_of(self._whole, ir.negate(self._listed), cursor.value < self.end)):
+            cursor.value -= ir.mod(cursor.value, self._size)
 
     def _take_band(self, cursor: Variable) -> None:
         # Chunks end on multiples of their size, so no result depends on how stretches are cut.

@@ -80,6 +80,22 @@ class Stretch:
         """Return the first and the last key that lie within the bounds of all its rows."""
         return let(self._summaries[tile, 2]), let(self._summaries[tile, 3])
 
+    def seen_among(self, tiles: tuple[Expr, Expr], low: Expr, high: Expr) -> tuple[Expr, Expr]:
+        """Return the first and the last key from `low` to `high` that a row of some tiles may see.
+
+        Boxes may leave wide gaps between the rows of one tile.
+        """
+        v = self.tiling.cores.v
+        low, high = (let(v.splat(x, "int32")) for x in (low, high))
+        first, last = (Variable(v.splat(x, "int32"), v.of("int32")) for x in (NOWHERE, -1))
+        with loop(*tiles) as tile:
+            for column in self.tiling.cores.columns:
+                bounds = self.bounds(tile, column)
+                own = let(maximum(bounds.low, low)), let(minimum(bounds.high, high))
+                first.value = minimum(first.value, ir.select(own[0] <= own[1], own[0], NOWHERE))
+                last.value = maximum(last.value, ir.select(own[0] <= own[1], own[1], -1))
+        return index(v.reduce(first.value, minimum)), index(v.reduce(last.value, maximum))
+
     def start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
         """Find the bounds for one lap. Return the first and the last key that any row may see."""
         low, high = Variable(NOWHERE), Variable(-1)

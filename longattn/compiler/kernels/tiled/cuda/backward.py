@@ -47,7 +47,9 @@ def statistics(name: str, dtype: str) -> Any:
 def query(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """Write `grad_query`."""
     with cu.Definition(name) as kernel:
-        s = scoring.Scoring(kernel.declare(signatures.CUDA_TILED_BACKWARD_QUERY, dtype), scalars)
+        s = scoring.Scoring(
+            kernel.declare(signatures.CUDA_TILED_BACKWARD_QUERY, dtype), scalars.for_inputs(dtype)
+        )
         block = ThreadBlock(kernel, s, size, [s.a.grad_query], [0], queries=Statistics, **tile)
         known, sums = _of_rows(block), block.cores.accumulator(size)
         large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
@@ -65,7 +67,10 @@ def key(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """
     width = min(size, 128) if dtype in cu.PTX_HALVES else size
     with cu.Definition(name) as kernel:
-        s = scoring.Scoring(a := kernel.declare(signatures.CUDA_TILED_BACKWARD_KEY, dtype), scalars)
+        s = scoring.Scoring(
+            a := kernel.declare(signatures.CUDA_TILED_BACKWARD_KEY, dtype),
+            scalars.for_inputs(dtype),
+        )
         tile |= {"queries": Statistics, "owns_keys": True, "width": width}
         block = ThreadBlock(kernel, s, size, [a.grad_key, a.grad_value], [0, 1], **tile)
         key_sums, value_sums = (block.cores.accumulator(width) for _ in range(2))
@@ -95,13 +100,13 @@ def bias(name: str, dtype: str, **tile: Any) -> Any:
     """Add to `grad_bias`, for a head of any size."""
     with cu.Definition(name) as kernel:
         a = kernel.declare(signatures.CUDA_TILED_BACKWARD_BIAS, dtype)
-        s = scoring.Scoring(a, scalars)
+        s = scoring.Scoring(a, scalars.for_inputs(dtype))
         block = ThreadBlock(kernel, s, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
         known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
         with block.visits() as (visit, products):
             _, grads = _Gradients(block, visit, products, known).general(sloped=False)
             with visit.queries() as (query, keys):
-                own, row = scoring.Bias(a, query), (*query[:2], query[2] - a.first_query)
+                own, row = scoring.Bias(s, query), (*query[:2], query[2] - a.first_query)
                 with keys() as (cell, key):
                     counts = cu.all_of(cu.negate(block.rows.idle(cell[0])), grads[cell] != 0)
                     with cu.when(counts):

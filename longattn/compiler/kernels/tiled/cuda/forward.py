@@ -26,7 +26,7 @@ _VALUES = 1  # After the keys.
 def generate(name: str, dtype: str, size: int, **tile: Any) -> Any:
     """Take an online softmax over the tiles of keys."""
     with cu.Definition(name) as kernel:
-        s = scoring.Scoring(kernel.declare(CUDA_TILED_FORWARD, dtype), scalars)
+        s = scoring.Scoring(kernel.declare(CUDA_TILED_FORWARD, dtype), scalars.for_inputs(dtype))
         block = ThreadBlock(kernel, s, size, [s.a.out], [_VALUES], **tile)
         cores, softmax = block.cores, _OnlineSoftmax(block)
         with block.visits() as (visit, (multiply,)):

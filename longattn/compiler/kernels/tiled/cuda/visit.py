@@ -56,9 +56,12 @@ class Visit:
     def add_bias(self, scores: Array) -> None:
         s = self.rows.side.scoring
         with cu.when(s.biased), self.queries() as (query, keys):
-            bias = Bias(s.a, query)
-            with keys() as (cell, key):
-                scores[cell] += bias.of(key)
+
+            def add(bias: Callable[[Expr], Expr]) -> None:
+                with keys() as (cell, key):
+                    scores[cell] += bias(key)
+
+            Bias(s, query).reading(add)
 
     def kept(self) -> Array:
         """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""
