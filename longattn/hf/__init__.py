@@ -1,7 +1,7 @@
 """Run models from transformers on longattn's kernels.
 
-Importing this module registers `attn_implementation="longattn"`. Longformer and LED do not use
-that mechanism: pass them to `patch`.
+`patch(model)` serves every supported model. Importing this module also registers
+`attn_implementation="longattn"`, for those that use transformers' attention interface.
 """
 
 # ruff: noqa: E402  The version is checked before our modules reach into transformers.

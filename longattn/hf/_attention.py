@@ -1,12 +1,15 @@
 """The attention function: turn a model's call into one of `longattn.attention`."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 
 import longattn
+from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
+from longattn.hf._parts import Part, both_ids
 from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._tracing import frozen, recheck
 
@@ -28,6 +31,7 @@ _INERT_KEYWORDS = _TOKENIZER_OUTPUTS | frozenset(
     {
         "cache_position",
         "deterministic",
+        "input_ids",
         "labels",
         "logits_to_keep",
         "max_length_k",
@@ -40,10 +44,19 @@ _INERT_KEYWORDS = _TOKENIZER_OUTPUTS | frozenset(
         "return_dict",
         "seq_idx",
         "shift_labels",
+        "sliding_window",
         "token_type_ids",
         "use_cache",
     }
 )
+
+
+class Selection(NamedTuple):
+    """Stands for the mask in a patched layer that picks its keys."""
+
+    pattern: longattn.Select
+    key_mask: torch.Tensor | None = None
+    q_offset: torch.Tensor | None = None
 
 
 def attention_forward(
@@ -51,14 +64,17 @@ def attention_forward(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Mask | torch.Tensor | None,
+    attention_mask: Mask | Selection | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    block_indices: torch.Tensor | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     output_attentions: bool | None = None,
@@ -68,30 +84,50 @@ def attention_forward(
 
     As in eager attention, the mask decides what a query sees. `sliding_window` and `is_causal`
     repeat it for back ends that take no mask, and models disagree on how the former counts.
+    `s_aux` is a sink for each head, and `sinks` one for each head and query.
     """
-    _check_options(module, output_attentions, others)
-    if attention_mask is None:
-        mask = _unmasked(module, query, key, is_causal, sliding_window)
+    _check_options(module, query, value, output_attentions, others)
+    mask, bias, bounds = attention_mask, position_bias, (cu_seq_lens_q, cu_seq_lens_k)
+    if block_indices is not None and not isinstance(mask, Selection):
+        raise refusal(
+            f"block_indices from {type(module).__name__}, which come without the padding",
+            "Call longattn.hf.patch(model).",
+        )
+    if isinstance(mask, Mask) and mask.is_dense():
+        mask = mask.dense()
+    if isinstance(mask, torch.Tensor):
+        added = _as_bias(mask, query)
+        bias, mask = added if bias is None else bias + added, _unmasked(query, key)
+        if indices is not None:  # The mask was made from them, and they spare its other keys.
+            mask = Selection(longattn.Select(indices[:, None]))
+    elif indices is not None and not isinstance(mask, Selection):
+        raise refusal(f"indices without their mask, passed to {type(module).__name__}")
+    elif mask is None:
+        _check_not_causal(module, query, is_causal)
+        mask = _unmasked(query, key)
+
+    calls: list[dict[str, Any]]
+    if isinstance(mask, Selection):  # Its indexer has kept documents apart.
+        calls = [{"pattern": mask.pattern, "key_mask": mask.key_mask, "q_offset": mask.q_offset}]
     else:
-        mask = _checked(attention_mask, query, key)
-    output = longattn.attention(
-        query,
-        key,
-        value,
-        longattn.Window(mask.left, mask.right),
-        scale=scaling,
-        q_offset=mask.q_offset,
-        dropout_p=dropout,
-        softcap=softcap,
-        sinks=s_aux,
-        **_token_masks(mask, (cu_seq_lens_q, cu_seq_lens_k), query, key),
-    )
+        mask = _fitted(mask, query, key)
+        calls = [_call(mask, n, bounds, query, key) for n in range(len(mask.parts))]
+    calls[0]["sinks"] = s_aux
+    options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "bias": bias}
+    found = [longattn.attention(query, key, value, **x, **options, return_lse=True) for x in calls]
+    output, lse = found[0] if len(found) == 1 else longattn.merge(*zip(*found, strict=True))
+    if sinks is not None:
+        output = (output * torch.sigmoid(lse[..., None] - sinks)).to(output.dtype)
     # Some models call `view` on the result. This copies only if the query was head-major.
     return output.transpose(1, 2).contiguous(), None
 
 
 def _check_options(
-    module: torch.nn.Module, output_attentions: bool | None, others: dict[str, Any]
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    value: torch.Tensor,
+    output_attentions: bool | None,
+    others: dict[str, Any],
 ) -> None:
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
@@ -102,82 +138,87 @@ def _check_options(
         )
     for name, given in others.items():
         if given is not None and name not in _INERT_KEYWORDS:
-            raise refusal(
-                f"the option {name}, passed to {type(module).__name__}",
-                'If you passed it, leave it out. Otherwise use attn_implementation="eager".',
-            )
+            raise refusal(f"the option {name}, passed to {type(module).__name__}")
+    if query.shape[3] > MAX_HEAD_SIZE or value.shape[3] > MAX_HEAD_SIZE:
+        raise refusal(f"heads wider than {MAX_HEAD_SIZE}, as those of {type(module).__name__} are")
+    if query.dtype == torch.float64:
+        raise refusal("float64")
 
 
-def _unmasked(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    is_causal: bool | None,
-    sliding_window: int | None,
-) -> Mask:
-    """Serve a model that built no mask, in the cases where transformers' back ends agree."""
-    batch, _, queries, _ = query.shape
+def _check_not_causal(module: torch.nn.Module, query: torch.Tensor, is_causal: bool | None) -> None:
+    """Without a mask, eager attention sees every key, and the other back ends obey the flag."""
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
-    if is_causal and frozen(queries, "the number of new tokens") > 1:
+    if is_causal and frozen(query.shape[2], "the number of new tokens") > 1:
         raise refusal(f"is_causal=True without a mask, from {type(module).__name__}")
-    if sliding_window is not None:
-        raise refusal(
-            f"sliding_window={sliding_window} without a mask, from {type(module).__name__}"
-        )
-    return Mask((batch, 1, queries, key.shape[2]), None, None, 0, None, None)
 
 
-def _checked(mask: Mask | torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> Mask:
-    if not isinstance(mask, Mask):
+def _unmasked(query: torch.Tensor, key: torch.Tensor) -> Mask:
+    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+    return Mask(shape, (Part(),), None, query.dtype, query.device)
+
+
+def _as_bias(mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    if mask.dim() != 4 or not (mask.is_floating_point() or mask.dtype == torch.bool):
         raise refusal(
-            f"a ready-made attention_mask of shape {tuple(mask.shape)}",
-            "Pass a (batch, length) mask for padding, or position_ids for packed sequences. "
-            'If the model made this mask itself, use attn_implementation="sdpa" or "eager".',
+            f"a ready-made attention_mask of shape {tuple(mask.shape)} and dtype {mask.dtype}, "
+            "which is not (batch, heads, queries, keys) and either bool or additive"
         )
-    sizes = (query.shape[2], key.shape[2])
-    hides_nothing = all(
-        part is None for part in (mask.left, mask.right, mask.key_mask, mask.segment_ids)
-    )
-    if hides_nothing:
+    mask = mask.to(query.device)
+    return torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+
+
+def _fitted(mask: Mask, query: torch.Tensor, key: torch.Tensor) -> Mask:
+    by_key = all(part.hides_nothing() for part in mask.parts)
+    if by_key and mask.key_mask is None:
         return mask
-    fits = (mask.shape[2] == sizes[0]) & (mask.shape[3] == sizes[1])
+    # Eager attention broadcasts a single row.
+    rows = mask.shape[2] == query.shape[2]
+    rows = rows | (mask.shape[2] == 1) if by_key else rows
+    fits = rows & (mask.shape[3] == key.shape[2])
     recheck(fits, "attention_mask must cover the cached tokens and the new ones")
-    if not fits:
-        raise refusal(
-            f"a mask for {mask.shape[2]} queries and {mask.shape[3]} keys in a layer that has "
-            f"{sizes[0]} and {sizes[1]}",
-            "Check that attention_mask covers the cached tokens and the new ones.",
-        )
-    return mask
+    if fits:
+        return mask
+    # Eager attention gets no mask for fewer keys than a two-sided window reaches, and some layers
+    # then bring more keys.
+    left, right, _, _, ids = mask.parts[0]
+    if left and right and mask.shape[3] < min(left, right) and mask.key_mask is ids is None:
+        return _unmasked(query, key)
+    raise refusal(
+        f"a mask for {mask.shape[2]} queries and {mask.shape[3]} keys in a layer that has "
+        f"{query.shape[2]} and {key.shape[2]}",
+        "Check that attention_mask covers the cached tokens and the new ones.",
+    )
 
 
-def _token_masks(
-    mask: Mask, bounds: tuple[Any, Any], query: torch.Tensor, key: torch.Tensor
+def _call(
+    mask: Mask, number: int, bounds: tuple[Any, Any], query: torch.Tensor, key: torch.Tensor
 ) -> dict[str, Any]:
-    """Return the options for padding and documents. Documents are prepared once for all layers."""
+    """Return the options for one part of a mask. Documents are prepared once for all layers."""
+    part = mask.parts[number]
+    call = {"pattern": part.pattern(query.device), "q_offset": part.q_offset}
     split = bounds[0] is not None or bounds[1] is not None
-    shares = (split or mask.segment_ids is not None) and way_down(query) != DISPATCHED
-    name = (query.device, query.shape[::2], key.shape[2], *map(id, bounds)) if shares else None
+    shares = (split or part.ids is not None) and way_down(query) != DISPATCHED
+    sizes = query.shape[::2], key.shape[2]
+    name = (number, query.device, sizes, *map(id, bounds)) if shares else None
     if shares and name in mask.shared:
-        return {"masks": mask.shared[name][0]}
-    ids = _per_sample(mask.segment_ids, query)
+        return call | {"masks": mask.shared[name][0]}
+    ids = part.ids
+    if ids is not None:
+        ids = _per_sample(ids[0], query), _per_sample(ids[1], query)
     if split:
         documents = _documents(*bounds, query, key)
-        # Both numberings only ever rise, so their sum changes wherever either does.
-        ids = documents if ids is None else ids + documents
-    options = {"key_mask": _per_sample(mask.key_mask, query), "segment_ids": ids}
+        ids = both_ids(ids, (documents, documents))
+    real = None if mask.key_mask is None else _per_sample(mask.key_mask, query)
     if not shares:
-        return options
-    masks = longattn.Masks(**options, queries=query.shape[2], q_offset=mask.q_offset)
+        return call | {"key_mask": real, "segment_ids": ids}
+    masks = longattn.Masks(real, None, ids, queries=query.shape[2], q_offset=part.q_offset)
     mask.shared[name] = masks, bounds  # Their ids stay theirs while they live.
-    return {"masks": masks}
+    return call | {"masks": masks}
 
 
-def _per_sample(rows: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+def _per_sample(rows: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     """Give each sample a row, on the layer's device: a model may be spread over several."""
-    if rows is None:
-        return None
     rows = rows.to(query.device)
     return rows.expand(query.shape[0], -1) if rows.shape[0] == 1 else rows
 
@@ -215,7 +256,7 @@ def _split_one_row(
     holds = rises & (bounds == key_bounds).all() & fits
     rule = "cu_seq_lens_q and cu_seq_lens_k must be equal, and split one packed row"
     recheck(holds, rule)
-    if bounds.is_cpu or not fits:
+    if not fits or (bounds.is_cpu and not torch.compiler.is_compiling()):
         return bool(holds)
     torch._assert_async(holds, rule)  # To read the answer would wait for the GPU.
     return True

@@ -3,15 +3,14 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FunctionType
 from typing import Any
 
 import torch
-import transformers
 from transformers.models.led import modeling_led as led
 from transformers.models.longformer import modeling_longformer as longformer
 
 from longattn.compat.longformer._layer import attend, masks_of
+from longattn.hf._classes import check_own_forward, subclass_error, with_helpers
 from longattn.ops._dispatch import DISPATCHED, way_down
 
 #: During an encoder's forward pass: each mask that its layers have met, and what that means.
@@ -106,21 +105,8 @@ def _led_mask_row(mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _with_helper(function: Any, name: str, helper: Callable[..., Any]) -> Any:
-    """Return a copy of `function` in which the global `name` means `helper`.
-
-    The models build their square mask in the middle of a long forward pass. This runs that very
-    code with one helper exchanged, and leaves transformers' own modules untouched. The copy's
-    layers share their prepared masks.
-    """
-    if name not in function.__code__.co_names:
-        raise ImportError(
-            f"patch expects {function.__qualname__} to call {name}, and in transformers "
-            f"{transformers.__version__} it does not. Install transformers 5.27."
-        )
-    scope = {**function.__globals__, name: helper}
-    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return _sharing_masks(functools.update_wrapper(copy, function))
+    """The models build their square mask in the middle of a long forward pass."""
+    return _sharing_masks(with_helpers(function, {name: helper}))
 
 
 class _LinearLongformerModel(longformer.LongformerModel):
@@ -174,17 +160,9 @@ def patched_class(module: torch.nn.Module) -> type | None:
     if not isinstance(module, (*_ATTENTION_CLASSES, *_ENCODER_CLASSES)):
         return None
     original: type = type(module)
-    name = original.__name__
-    if "forward" in vars(module):
-        raise ValueError(
-            f"patch cannot change a {name} whose forward has been replaced, as device_map and "
-            "offloading do. Patch the model first, then dispatch it."
-        )
+    check_own_forward(module)
     if not is_attention(module):
         return _encoder_class(original)
     if original not in _ATTENTION_CLASSES:
-        raise TypeError(
-            f"patch replaces only transformers' own self-attention classes; got the subclass "
-            f"{name}, whose changes would be lost. Call longattn.attention in it instead."
-        )
+        raise subclass_error(original)
     return _ATTENTION_CLASSES[original]

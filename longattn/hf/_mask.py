@@ -1,56 +1,175 @@
 """The mask function: describe a model's mask in linear memory."""
 
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from transformers.masking_utils import causal_mask_function
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, eager_mask
 
 from longattn.hf._errors import refusal
-from longattn.hf._mask_rule import MaskFunction, Rule, read_rule
-from longattn.ops._tracing import frozen, recheck
+from longattn.hf._mask_rule import MaskFunction, Tokens, solve
+from longattn.hf._parts import Part, parts_of, side_by_side
+from longattn.ops._tracing import frozen
 
 _PATCHED_MODEL_TYPES = ("longformer", "led")
-_USED_AS_A_TENSOR = "a model that computes with the dense attention mask itself"
 
 
-@dataclass(frozen=True, eq=False)
+def _on_dense(operation: Callable[..., Any], swapped: bool = False) -> Any:
+    def method(mask: "Mask", *others: Any) -> Any:
+        operands = [mask.dense(), *_densified(others)]
+        return operation(*(operands[::-1] if swapped else operands))
+
+    return method
+
+
 class Mask:
-    """Stands where a model expects a (batch, 1, queries, keys) tensor.
+    """Stands where a model expects eager attention's additive (batch, 1, queries, keys) tensor.
 
-    It is deliberately no tensor. A model that applies or edits the mask outside the attention
-    function then gets an error, where any tensor would give wrong numbers.
+    Taking its last queries, and joining the keys of several, gives another description. For any
+    other use it makes that tensor, and from then on is that tensor, which the model may edit.
     """
 
-    shape: tuple[int, int, int, int]
-    left: int | None
-    right: int | None
-    q_offset: int
-    key_mask: torch.Tensor | None
-    segment_ids: torch.Tensor | None
-    #: What the first layer of a forward pass prepares for the others.
-    shared: dict[Any, Any] = field(default_factory=dict)
-
-    # `generate` hands a finished mask back to transformers, which reads `ndim` and `shape`.
     ndim = 4
+    requires_grad = False
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        parts: tuple[Part, ...],
+        key_mask: Tensor | None,
+        dtype: torch.dtype,
+        device: Any,
+    ) -> None:
+        self.shape, self.parts, self.key_mask = shape, parts, key_mask
+        self.dtype, self.device = dtype, device
+        #: What the first layer of a forward pass prepares for the others.
+        self.shared: dict[Any, Any] = {}
+        self._tensor: Tensor | None = None
+        self._view_of: tuple[Mask, int] | None = None
+
+    def is_dense(self) -> bool:
+        return self._tensor is not None if self._view_of is None else self._view_of[0].is_dense()
+
+    def dense(self) -> Tensor:
+        if self._view_of is not None:
+            return self._view_of[0].dense()[:, :, self._view_of[1] :]
+        if self._tensor is None:
+            tensor = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+            self._tensor = tensor.masked_fill(~self.visible()[:, None], torch.finfo(self.dtype).min)
+        return self._tensor
+
+    def visible(self) -> Tensor:
+        """Return bool (batch or 1, queries, keys)."""
+        seen = self.parts[0].visible(self.shape[2], self.shape[3], self.device)
+        for part in self.parts[1:]:
+            seen = seen | part.visible(self.shape[2], self.shape[3], self.device)
+        return seen if self.key_mask is None else seen & self.key_mask.to(self.device)[:, None]
+
+    def as_key_mask(self) -> "Mask":
+        """Return the mask of one query in the form that the kernels for decoding take."""
+        return Mask(self.shape, (Part(),), self.visible()[:, 0], self.dtype, self.device)
+
+    def dim(self) -> int:
+        return 4
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     def contiguous(self) -> "Mask":
-        """Some releases of `generate` call this on every mask."""
         return self
 
-    def _refuse(self, *operands: object) -> NoReturn:
-        raise refusal(_USED_AS_A_TENSOR)
+    def to(self, *arguments: Any, **options: Any) -> Any:
+        """Each layer fetches what it needs to its own device, so a move changes nothing."""
+        given = [*arguments, *options.values()]
+        if self.is_dense() or any(isinstance(x, (torch.dtype, Tensor)) for x in given):
+            return self.dense().to(*arguments, **options)
+        moved = torch.empty(0, device=self.device).to(*arguments, **options).device
+        if moved == torch.device(self.device):
+            return self
+        return Mask(self.shape, self.parts, self.key_mask, self.dtype, moved)
 
-    __getitem__ = __setitem__ = __invert__ = __neg__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __or__ = _refuse
-    __hash__ = object.__hash__
+    def __getitem__(self, index: Any) -> Any:
+        first = None if self.is_dense() else _first_query(index, self.shape)
+        if first is None:
+            return self.dense()[index]
+        shape = (self.shape[0], 1, self.shape[2] - first, self.shape[3])
+        parts = tuple([part.from_query(first) for part in self.parts])
+        view = Mask(shape, parts, self.key_mask, self.dtype, self.device)
+        view._view_of = self, first
+        return view
 
     @classmethod
-    def __torch_function__(cls, *call: object, **keywords: object) -> NoReturn:
-        raise refusal(_USED_AS_A_TENSOR)
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.cat and _can_join(*args, **kwargs):
+            return _joined(args[0])
+        return function(*_densified(args), **{k: _densified(v) for k, v in kwargs.items()})
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(str(refusal(f"{_USED_AS_A_TENSOR} (it asked for .{name})")))
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.dense(), name)
+
+    __setitem__, __neg__ = _on_dense(operator.setitem), _on_dense(operator.neg)
+    __eq__, __ne__ = _on_dense(operator.eq), _on_dense(operator.ne)
+    __lt__, __le__ = _on_dense(operator.lt), _on_dense(operator.le)
+    __gt__, __ge__ = _on_dense(operator.gt), _on_dense(operator.ge)
+    __add__, __radd__ = _on_dense(operator.add), _on_dense(operator.add, swapped=True)
+    __sub__, __rsub__ = _on_dense(operator.sub), _on_dense(operator.sub, swapped=True)
+    __mul__, __rmul__ = _on_dense(operator.mul), _on_dense(operator.mul, swapped=True)
+    __iadd__, __imul__ = _on_dense(operator.iadd), _on_dense(operator.imul)
+    __isub__, __truediv__ = _on_dense(operator.isub), _on_dense(operator.truediv)
+    __hash__ = object.__hash__
+
+
+def _densified(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        items = [_densified(x) for x in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value.dense() if isinstance(value, Mask) else value
+
+
+def _first_query(index: Any, shape: tuple[int, ...]) -> int | None:
+    """Return where an index starts if it drops nothing but leading queries."""
+    if not isinstance(index, tuple) or len(index) != 4 or torch.jit.is_tracing():
+        return None
+    for axis, (part, size) in enumerate(zip(index, shape, strict=True)):
+        if not isinstance(part, slice) or part.step is not None:
+            return None
+        if (part.start is not None and axis != 2) or (part.stop is not None and part.stop < size):
+            return None
+    start = index[2].start or 0
+    return max(shape[2] + start, 0) if start < 0 else min(start, shape[2])
+
+
+def _can_join(masks: Any = (), dim: int = 0, **others: Any) -> bool:
+    return (
+        len(masks) > 0
+        and dim in (-1, 3)
+        and not others
+        and all(isinstance(x, Mask) and not x.is_dense() for x in masks)
+        and all(x.shape[:3] == masks[0].shape[:3] for x in masks)
+        and all(len(x.parts) == 1 and x.parts[0].ids is None for x in masks)
+    )
+
+
+def _joined(masks: list[Mask]) -> Mask:
+    (batch, _, queries, _), device = masks[0].shape, masks[0].device
+    widths = [mask.shape[3] for mask in masks]
+    part = side_by_side([mask.parts[0] for mask in masks], widths, queries, device)
+    real = [
+        torch.ones(batch, width, dtype=torch.bool, device=device)
+        if mask.key_mask is None
+        else mask.key_mask.to(device).expand(batch, -1)
+        for mask, width in zip(masks, widths, strict=True)
+    ]
+    shape = (batch, 1, queries, sum(widths))
+    joined = Mask(shape, (part,), torch.cat(real, 1), masks[0].dtype, device)
+    return joined.as_key_mask() if _is_one(queries) else joined
 
 
 def build_mask(
@@ -58,14 +177,16 @@ def build_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | torch.Tensor = 0,
+    q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     mask_function: MaskFunction = causal_mask_function,
-    attention_mask: torch.Tensor | Mask | None = None,
+    attention_mask: Tensor | Mask | None = None,
     config: Any = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    use_vmap: bool = False,
     **dense_mask_options: Any,
-) -> Mask:
+) -> Mask | Tensor:
     """Serve transformers' `AttentionMaskInterface`.
 
     The offsets are the positions in the whole sequence of the first query and the first key.
@@ -78,52 +199,39 @@ def build_mask(
             f"a model of type {config.model_type}, which has attention code of its own",
             "Load it without attn_implementation and call longattn.hf.patch(model).",
         )
-    rule = read_rule(mask_function)
-    shape = (batch_size, 1, q_length, kv_length)
     key_mask = _slice_padding(attention_mask, kv_offset, kv_length)
-    if rule.documents is not None:
-        recheck(q_length == kv_length, "Packed position_ids need as many queries as keys")
-        if q_length != kv_length:
-            raise refusal(f"packed position_ids with {q_length} queries but {kv_length} keys")
+    tokens = Tokens(batch_size, (q_length, q_offset), (kv_length, kv_offset), device)
+    try:
+        spans = solve(mask_function, tokens)
+    except Exception:  # If the fault is the function's own, it comes again on real positions.
+        spans = []
+    parts = parts_of(spans, tokens, q_offset - kv_offset)
+    if parts is None:
+        sizes: tuple[Any, Any, Any, Any, Any] = batch_size, q_length, kv_length, q_offset, kv_offset
+        options: Any = {"dtype": dtype, "device": device, "use_vmap": use_vmap}
+        return eager_mask(*sizes, mask_function, attention_mask, **options)
 
-    has_window = rule.left is not None or rule.right is not None
-    first_query = q_offset - kv_offset if has_window else 0
-    if has_window and q_length == 1 and _has_unwritten_slots(first_query, kv_length):
-        frozen(q_length, "the number of new tokens")
-        # As data, the position costs no device sync, and a compiled step serves every token.
-        visible = _keys_in_reach(rule, first_query, kv_length, device).expand(batch_size, -1)
-        key_mask = visible if key_mask is None else key_mask & visible
-        return Mask(shape, None, None, 0, key_mask, None)
-    first_query = frozen(first_query, "the number of cached tokens")
-    return Mask(shape, rule.left, rule.right, first_query, key_mask, rule.documents)
+    mask = Mask((batch_size, 1, q_length, kv_length), parts, key_mask, dtype, device)
+    # As data, a step's position costs no device sync, and a compiled step serves every token.
+    main = parts[0]
+    unwritten_slots = main.right is not None and q_length == 1 and main.q_offset < kv_length - 1
+    if (len(parts) > 1 or main.ranges is not None or unwritten_slots) and _is_one(q_length):
+        return mask.as_key_mask()
+    return mask
 
 
-def _slice_padding(padding: torch.Tensor | None, start: int, keys: int) -> torch.Tensor | None:
+def _is_one(queries: Any) -> bool:
+    return bool(queries == 1) and frozen(queries, "the number of new tokens") == 1
+
+
+def _slice_padding(padding: Tensor | None, start: int, keys: int) -> Tensor | None:
     """Return (batch, keys). A static cache's slots beyond the mask's end count as padding."""
     if padding is None:
         return None
     if padding.ndim != 2:
         raise refusal(
             f"an attention_mask of shape {tuple(padding.shape)}",
-            "Pass a (batch, length) mask in which 1 is a real token.",
+            "Pass (batch, length), in which 1 is a real token, or (batch, 1, queries, keys).",
         )
     padding = padding[:, start : start + keys].bool()
     return torch.nn.functional.pad(padding, (0, keys - padding.shape[1]), value=False)
-
-
-def _has_unwritten_slots(position: int | torch.Tensor, keys: int) -> bool:
-    """Static caches give their length as a tensor, or hold slots after the newest token."""
-    return isinstance(position, torch.Tensor) or position < keys - 1
-
-
-def _keys_in_reach(
-    rule: Rule, position: int | torch.Tensor, keys: int, device: torch.device | str
-) -> torch.Tensor:
-    """Return the (keys,) bool row of the query at `position`."""
-    distance = torch.arange(keys, device=device) - position
-    visible = torch.ones(keys, dtype=torch.bool, device=device)
-    if rule.left is not None:
-        visible = visible & (distance >= -rule.left)
-    if rule.right is not None:
-        visible = visible & (distance <= rule.right)
-    return visible

@@ -1,108 +1,281 @@
-"""Read a transformers mask function as a window and a split into documents.
+"""Solve a transformers mask function for the keys that each query sees.
 
-transformers describes a mask as a tree of closures over (batch, head, query, key). Evaluating it
-is quadratic and sampling it proves nothing, so the tree is walked instead. Each node is recognised
-by its code object, and a node that is not recognised is refused.
+A mask is a function of (batch, head, query, key). Evaluating it is quadratic and sampling it proves
+nothing, so it is called once, on symbols. They follow sums, floor division, `abs`, look-ups in
+tables, comparisons, `&` and `|`. Anything else raises.
 """
 
+import math
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from transformers import masking_utils as hf
-
-from longattn.hf._errors import refusal
-from longattn.ops._tracing import recheck
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 MaskFunction = Callable[..., Any]
+#: One number for all queries, or a tensor that broadcasts to (batch, queries).
+Number = Any
+#: The tables that a position has been looked up in, one after the other.
+Tables = tuple[Tensor, ...]
 
-_NO_IDS = torch.empty(0, device="cpu")
-_CAUSAL = hf.causal_mask_function.__code__
-_BIDIRECTIONAL = hf.bidirectional_mask_function.__code__
-_ALL_OF = hf.and_masks().__code__
-_ANY_OF = hf.or_masks().__code__
-_RECENT_KEYS = hf.sliding_window_overlay(1).__code__
-_NEARBY_KEYS = hf.sliding_window_bidirectional_overlay(1).__code__
-_SAME_DOCUMENT = hf.packed_sequence_mask_function(_NO_IDS).__code__
-_SAME_BLOCK = hf.blockwise_overlay(_NO_IDS).__code__
-_SAME_CHUNK = hf.chunked_overlay(1, _NO_IDS).__code__
-# transformers 5.20, the last release for Python 3.10, does not have this node.
-_remap = getattr(hf, "remap_positions_for_packed_sequence", None)
-_BY_POSITION_IDS = _remap(hf.causal_mask_function, _NO_IDS).__code__ if _remap else object()
+FAR = 2**40
 
 
-class Rule(NamedTuple):
-    """A query sees `left` earlier and `right` later keys (None is all) of its own document."""
+class Span(NamedTuple):
+    """The keys from `first` to `last` places after the query that equal it under each of `same`."""
 
-    left: int | None = None
-    right: int | None = None
-    documents: torch.Tensor | None = None
+    first: Number = -FAR
+    last: Number = FAR
+    same: tuple[Tables, ...] = ()
 
-
-@torch.compiler.disable(reason="longattn reads the closure of the mask function; Dynamo cannot")
-def read_rule(function: MaskFunction) -> Rule:
-    """Return the rule that `function` computes, or raise ValueError if there is none."""
-    code = getattr(function, "__code__", None)
-    if code is _CAUSAL:
-        return Rule(right=0)
-    if code is _BIDIRECTIONAL:
-        return Rule()
-    if code is _RECENT_KEYS:
-        return Rule(left=_captured(function, "sliding_window") - 1)
-    if code is _NEARBY_KEYS:
-        reach = _captured(function, "sliding_window")
-        return Rule(reach, reach)
-    if code is _SAME_DOCUMENT:
-        return Rule(documents=_captured(function, "packed_sequence_mask"))
-    if code is _BY_POSITION_IDS:
-        # This always comes with _SAME_DOCUMENT, and within a document positions step by one.
-        return read_rule(_captured(function, "mask_function"))
-    if code is _ALL_OF:
-        return _intersection([read_rule(part) for part in _captured(function, "mask_functions")])
-    if code is _ANY_OF:
-        return _union(_captured(function, "mask_functions"))
-    raise refusal(_describe(function))
+    def is_fixed(self) -> bool:
+        return not isinstance(self.first, Tensor) and not isinstance(self.last, Tensor)
 
 
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+class Tokens:
+    """The positions in the whole sequence of the queries and of the keys."""
+
+    def __init__(self, batch: int, queries: Any, keys: Any, device: Any) -> None:
+        """`queries` and `keys` are each a count and the first position."""
+        self._batch, self._queries, self._keys, self.device = batch, queries, keys, device
+        #: Look-ups that were taken to rise by one from a query to each key that it sees.
+        self.rising: list[Tables] = []
+
+    def of_queries(self, tables: Tables = ()) -> Tensor:
+        return self._looked_up(self._queries, tables)
+
+    def of_keys(self, tables: Tables = ()) -> Tensor:
+        return self._looked_up(self._keys, tables)
+
+    def _looked_up(self, positions: Any, tables: Tables) -> Tensor:
+        count, first = positions
+        values = (torch.arange(count, device=self.device) + first)[None]
+        for table in tables:
+            rows = torch.arange(self._batch, device=self.device)[:, None]
+            table = table.to(self.device)
+            values = (table[values] if table.dim() == 1 else table[rows, values]).long()
+        return values
 
 
-def _intersection(rules: list[Rule]) -> Rule:
-    lefts = [rule.left for rule in rules if rule.left is not None]
-    rights = [rule.right for rule in rules if rule.right is not None]
-    splits = [rule.documents for rule in rules if rule.documents is not None]
-    if len(splits) > 1:
-        raise refusal("two splits of one sequence into packed documents")
-    return Rule(
-        min(lefts) if lefts else None,
-        min(rights) if rights else None,
-        splits[0] if splits else None,
+def solve(function: MaskFunction, tokens: Tokens) -> list[Span]:
+    """Return spans whose union is the mask, or raise if it is beyond the symbols."""
+    query, key = _Term(tokens, query=1), _Term(tokens, key=1)
+    with _LookUps(tokens):
+        keys = function(_Batch(), _Symbol(), query, key)
+    return _Keys.of(keys).spans
+
+
+def is_among(tables: Tables, others: Any) -> bool:
+    return any(
+        len(tables) == len(other) and all(a is b for a, b in zip(tables, other, strict=True))
+        for other in others
     )
 
 
-def _union(functions: tuple[MaskFunction, ...]) -> Rule:
-    """Accept a union only if it adds nothing, as when an image model is given text alone."""
-    base, *overlays = functions
-    for overlay in overlays:
-        if not _is_empty_block_overlay(overlay):
-            raise refusal(_describe(overlay))
-    return read_rule(base)
+def greater(a: Number, b: Number) -> Number:
+    if isinstance(a, Tensor):
+        return a.clamp(min=b) if not isinstance(b, Tensor) else torch.maximum(a, b)
+    return b.clamp(min=a) if isinstance(b, Tensor) else max(a, b)
 
 
-def _is_empty_block_overlay(function: MaskFunction) -> bool:
-    if getattr(function, "__code__", None) is not _SAME_BLOCK:
-        return False
-    is_empty = (_captured(function, "block_sequence_ids") < 0).all()
-    recheck(is_empty, "block_sequence_ids must mark no block of tokens, such as an image")
-    return bool(is_empty)
+def lesser(a: Number, b: Number) -> Number:
+    return -greater(-a, -b)
 
 
-def _describe(function: MaskFunction) -> str:
-    code = getattr(function, "__code__", None)
-    if code is _SAME_BLOCK:
-        return "block_sequence_ids (blocks of tokens that all see each other, such as images)"
-    if code is _SAME_CHUNK:
-        return "attention_chunk_size (chunked attention)"
-    name = getattr(function, "__qualname__", repr(function))
-    return f"the mask overlay {name} (an and_mask_function or or_mask_function)"
+class _Symbol:
+    """Python gives these operators a meaning for any object, and here it would be wrong."""
+
+    def _beyond(self, *others: object) -> NoReturn:
+        raise TypeError("The mask function is beyond the symbols.")
+
+    __bool__ = __eq__ = __ne__ = _beyond
+    __hash__ = object.__hash__
+
+
+class _Batch(_Symbol):
+    pass
+
+
+class _Keys(_Symbol):
+    """A truth value for each query and key."""
+
+    device = None
+
+    def __init__(self, *spans: Span) -> None:
+        self.spans = [x for x in spans if not (x.is_fixed() and x.first > x.last)]
+
+    @staticmethod
+    def of(value: Any) -> "_Keys":
+        if not isinstance(value, _Keys):
+            raise TypeError("The mask function is beyond the symbols.")
+        return value
+
+    def to(self, device: None) -> "_Keys":
+        return self if device is None else self._beyond()
+
+    def __and__(self, other: Any) -> "_Keys":
+        return _Keys(*[_overlap(a, b) for a in self.spans for b in _Keys.of(other).spans])
+
+    def __or__(self, other: Any) -> "_Keys":
+        spans = self.spans + _Keys.of(other).spans
+        if len(spans) == 2 and all(x.is_fixed() and not x.same for x in spans):
+            a, b = spans
+            if max(a.first, b.first) <= min(a.last, b.last) + 1:
+                return _Keys(Span(min(a.first, b.first), max(a.last, b.last)))
+        return _Keys(*spans)
+
+
+def _overlap(a: Span, b: Span) -> Span:
+    same = (*a.same, *[tables for tables in b.same if not is_among(tables, a.same)])
+    return Span(greater(a.first, b.first), lesser(a.last, b.last), same)
+
+
+@dataclass(frozen=True, eq=False)
+class _Term(_Symbol):
+    """`key * ((k + shift) // size) + query * q + rest`, with k and q looked up in `tables`."""
+
+    tokens: Tokens
+    key: int = 0
+    query: int = 0
+    rest: Number = 0
+    tables: Tables = ()
+    shift: Number = 0
+    size: int = 1
+
+    def new_ones(self, shape: Any, dtype: torch.dtype) -> _Keys:
+        return _Keys(Span()) if shape == () and dtype == torch.bool else self._beyond()
+
+    def new_zeros(self, shape: Any, dtype: torch.dtype) -> _Keys:
+        return _Keys() if shape == () and dtype == torch.bool else self._beyond()
+
+    def is_position(self) -> bool:
+        adds_nothing = not isinstance(self.rest, Tensor) and self.rest == 0
+        return adds_nothing and self.size == 1 and (self.key, self.query) in ((0, 1), (1, 0))
+
+    def _term(self, other: Any) -> "_Term":
+        if isinstance(other, _Term):
+            return other
+        if isinstance(other, float) and other == math.inf:
+            return _Term(self.tokens, rest=FAR)
+        if isinstance(other, Tensor) and not other.dim() and not other.is_floating_point():
+            return _Term(self.tokens, rest=other.to(self.tokens.device, torch.long))
+        return _Term(self.tokens, rest=other) if isinstance(other, int) else self._beyond()
+
+    def _without_key(self) -> Number:
+        if not self.query:
+            return self.rest
+        return self.query * self.tokens.of_queries(self.tables) + self.rest
+
+    def __neg__(self) -> "_Term":
+        return replace(self, key=-self.key, query=-self.query, rest=-self.rest)
+
+    def __add__(self, other: Any) -> "_Term":
+        other = self._term(other)
+        if self.key and other.key:
+            self._beyond()
+        a, b = (other, self) if other.key else (self, other)
+        if is_among(a.tables, [b.tables]):
+            return replace(a, query=a.query + b.query, rest=a.rest + b.rest)
+        return replace(a, rest=a.rest + b._without_key())
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "_Term":
+        return self + -self._term(other)
+
+    def __rsub__(self, other: Any) -> "_Term":
+        return -self + other
+
+    def __floordiv__(self, size: Any) -> "_Term":
+        if not isinstance(size, int) or size < 1 or self.key < 0 or self.size > 1:
+            self._beyond()
+        if size == 1:
+            return self
+        if self.key:
+            return _Term(self.tokens, 1, 0, 0, self.tables, self._without_key(), size)
+        return _Term(self.tokens, rest=self._without_key() // size)
+
+    def __abs__(self) -> "_Size":
+        return _Size(self)
+
+    def __ge__(self, other: Any) -> _Keys:
+        return (self - other)._not_negative()
+
+    def __gt__(self, other: Any) -> _Keys:
+        return (self - other - 1)._not_negative()
+
+    def __le__(self, other: Any) -> _Keys:
+        return (-self + other)._not_negative()
+
+    def __lt__(self, other: Any) -> _Keys:
+        return (-self + other - 1)._not_negative()
+
+    def __eq__(self, other: Any) -> _Keys:  # type: ignore[override]
+        other = self._term(other)
+        compares_ids = self.is_position() and other.is_position() and self.key != other.key
+        if compares_ids and len(self.tables) > 0 and is_among(self.tables, [other.tables]):
+            return _Keys(Span(same=(self.tables,)))
+        return (self >= other) & (self <= other)
+
+    __hash__ = object.__hash__
+
+    def _not_negative(self) -> _Keys:
+        if not self.key:
+            is_fixed = len(self.tables) == 0 and not isinstance(self.rest, Tensor)
+            if is_fixed and self.query >= 0 and self.rest >= 0:
+                return _Keys(Span())
+            holds = self._without_key() >= 0
+            if not isinstance(holds, Tensor):
+                return _Keys(Span()) if holds else _Keys()
+            return _Keys(Span(first=torch.where(holds, -FAR, FAR + 1)))
+        if len(self.tables) > 0 and not is_among(self.tables, self.tokens.rising):
+            self.tokens.rising.append(self.tables)
+        if self.size == 1 and self.query == -self.key:
+            return _Keys(Span(first=-self.rest) if self.key > 0 else Span(last=self.rest))
+        rest, origin = self._without_key(), self.shift + self.tokens.of_queries(self.tables)
+        if self.key > 0:
+            return _Keys(Span(first=-rest * self.size - origin))
+        return _Keys(Span(last=(rest + 1) * self.size - 1 - origin))
+
+
+class _Size(_Symbol):
+    """The absolute value of a term."""
+
+    def __init__(self, term: _Term) -> None:
+        self._term = term
+
+    def __le__(self, other: Any) -> _Keys:
+        return (self._term <= other) & (-self._term <= other)
+
+    def __lt__(self, other: Any) -> _Keys:
+        return (self._term < other) & (-self._term < other)
+
+
+class _LookUps(TorchFunctionMode):
+    """Lets symbols index a tensor. `torch.compile` would not ask the symbols themselves."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        super().__init__()
+        self._tokens = tokens
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__getitem__ or function is operator.getitem:
+            table, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(isinstance(x, _Symbol) for x in index):
+                return self._look_up(table, index)
+        return function(*args, **(kwargs or {}))
+
+    def _look_up(self, table: Tensor, index: tuple[Any, ...]) -> _Term:
+        last, by_batch = index[-1], isinstance(index[0], _Batch)
+        # Arithmetic in fewer bits may wrap around, and that of terms does not.
+        if table.dim() == len(index) and table.dtype in (torch.int32, torch.int64):
+            if by_batch and len(index) == 1:
+                return _Term(self._tokens, rest=table.to(self._tokens.device, torch.long)[:, None])
+            if len(index) == 1 + by_batch and isinstance(last, _Term) and last.is_position():
+                return replace(last, tables=(*last.tables, table))
+        raise TypeError("The mask function is beyond the symbols.")

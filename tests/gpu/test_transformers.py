@@ -65,3 +65,12 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is(family, device):
     exact = eager(ids)[0]
     actual, plain = (x.to(device, torch.bfloat16)(ids.to(device))[0].cpu() for x in (ours, eager))
     assert (actual - exact).norm() <= 2 * (plain - exact).norm()
+
+
+@pytest.mark.parametrize("name", ["llama4", "deepseek_v32", "big_bird", "longt5", "pegasus_x"])
+def test_ranges_picks_and_biases(name, device):
+    ours, stock = models.tiny_patched_and_stock(name)
+    batch = padded_batch([33, 18], "right")
+    if stock.config.is_encoder_decoder:
+        batch["decoder_input_ids"] = models.tokens(2, 5)
+    assert_same_step(ours, stock, batch, device)

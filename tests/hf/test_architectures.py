@@ -10,7 +10,6 @@ import torch
 import transformers as tf
 from support import models
 from support.models import assert_same, padded_batch, results
-from transformers import masking_utils
 
 import longattn.hf
 
@@ -78,14 +77,17 @@ def gemma3_with_images():
     return [models.build(config, name) for name in ("longattn", "eager")]
 
 
-def test_image_model_takes_text_and_refuses_image_blocks():
+def test_blocks_of_an_image_see_each_other_and_text_alone_costs_no_more(launches):
     ours, eager = gemma3_with_images()
     ids = models.tokens(1, 14)
-    types = torch.zeros_like(ids)
-    assert_same(ours(ids, token_type_ids=types)[0], eager(ids, token_type_ids=types)[0])
-    types[0, 3:7] = 1
-    with pytest.raises(ValueError, match=f"{REFUSED} block_sequence_ids"):
-        ours(ids, token_type_ids=types)
+    inputs = {"input_ids": ids, "token_type_ids": torch.zeros_like(ids)}
+    text = results(ours, inputs)
+    assert_same(text, results(eager, inputs))
+    assert launches.count_of("forward") == 2
+    inputs["token_type_ids"][0, 3:10] = 1
+    image = results(ours, inputs)
+    assert_same(image, results(eager, inputs))
+    assert not torch.allclose(image["output"], text["output"], atol=1e-2)
 
 
 def test_tower_that_builds_no_mask(launches):
@@ -95,25 +97,42 @@ def test_tower_that_builds_no_mask(launches):
     assert launches
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("t5", {"d_kv": 8, "d_ff": 16}, "position_bias"),
-        ("llama4_text", {"head_dim": 8, "intermediate_size_mlp": 8}, "attention_chunk_size"),
-        ("bloom", {}, "computes with the dense attention mask"),
-        ("mpnet", {}, "computes with the dense attention mask"),
-        ("longformer", {}, r"longattn\.hf\.patch"),
-        ("led", {}, r"longattn\.hf\.patch"),
-    ],
-)
-def test_model_is_refused_by_name(family, changes, cause):
-    if family == "llama4_text":
-        changes = {**changes, "num_key_value_heads": 2}
-    config = models.configure(family, **changes)
-    ids = models.tokens(1, 8)
+@pytest.mark.parametrize("family", ["longformer", "led"])
+def test_model_is_refused_by_name(family):
+    config, ids = models.configure(family), models.tokens(1, 8)
     inputs = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
-    with pytest.raises(ValueError, match=f"{REFUSED}.*{cause}"):
+    with pytest.raises(ValueError, match=rf"{REFUSED}.*longattn\.hf\.patch"):
         models.build(config, "longattn")(ids, **inputs)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpnet"])
+def test_model_that_applies_the_mask_itself_gets_eagers(family):
+    ours, eager = models.ours_and_eager(family)
+    batch = padded_batch([12, 5], "right")
+    assert torch.equal(ours(**batch)[0], eager(**batch)[0])
+
+
+def test_position_bias_of_t5(launches):
+    ours, eager = models.ours_and_eager("t5", d_kv=8, d_ff=16)
+    batch = padded_batch([12, 5], "right") | {"decoder_input_ids": models.tokens(2, 6)}
+    assert_same(results(ours, batch), results(eager, batch))
+    assert launches.count_of("backward")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_ready_made_mask(dtype):
+    ours, eager = (model.to(dtype) for model in models.ours_and_eager("gemma2"))
+    seen = torch.rand(2, 1, 9, 9, generator=torch.Generator().manual_seed(0)) < 0.5
+    seen |= torch.eye(9, dtype=torch.bool)
+    seen[0, 0, 3] = seen[0, 0, :, 3] = False
+    additive = torch.zeros(seen.shape, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)
+    inputs, real = {"input_ids": models.tokens(2, 9)}, seen[:, 0].any(2)
+    expected = results(eager, inputs | {"attention_mask": additive}, real)
+    for mask in seen, additive:
+        actual = results(ours, inputs | {"attention_mask": mask}, real)
+        assert_same(
+            actual, expected, 200 * torch.finfo(dtype).eps if dtype == torch.float32 else 0.1
+        )
 
 
 def test_all_that_a_tokenizer_returns_may_be_passed_on():
@@ -143,7 +162,8 @@ def bounds(*values):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"attention_mask": torch.zeros(1, 1, 8, 8)}, r"attention_mask of shape \(1, 1, 8, 8\)"),
+        ({"attention_mask": torch.ones(1, 1, 8, 8).long()}, "dtype torch.int64"),
+        ({"indices": torch.zeros(1, 8, 2).long()}, "indices without their mask"),
         ({"attention_mask": torch.ones(1, 8, 8)}, r"attention_mask of shape \(1, 8, 8\)"),
         ({"attention_mask": torch.ones(1, 9), "use_cache": False}, "8 queries and 9 keys"),
         ({"attention_mask": {"sliding_attention": None}}, "is_causal=True without a mask"),
@@ -159,39 +179,6 @@ def test_option_is_refused_by_name(options, cause):
     ours = models.build(models.configure("gemma2"), "longattn")
     with pytest.raises(ValueError, match=f"(?s){REFUSED}.*{cause}"):
         ours(models.tokens(1, 8), **options)
-
-
-@pytest.mark.parametrize("kind", ["and_mask_function", "or_mask_function"])
-def test_custom_overlay_is_refused_by_name(kind):
-    def every_other_key(batch, head, query, key):
-        return key % 2 == 0
-
-    config = models.build(models.configure("mistral"), "longattn").config
-    with pytest.raises(ValueError, match=f"{REFUSED}.*every_other_key"):
-        masking_utils.create_causal_mask(
-            config, torch.zeros(1, 8, 32), None, None, **{kind: every_other_key}
-        )
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda mask, scores: scores + mask,
-        lambda mask, scores: mask + scores,
-        lambda mask, scores: 1.0 - mask,
-        lambda mask, scores: mask[:, :, :, :4],
-        lambda mask, scores: mask == 0,
-        lambda mask, scores: mask.bool(),
-        lambda mask, scores: scores.masked_fill(mask, 0.0),
-        lambda mask, scores: torch.cat([scores, mask]),
-        lambda mask, scores: torch.nn.functional.scaled_dot_product_attention(*[scores] * 3, mask),
-    ],
-)
-def test_mask_cannot_be_mistaken_for_a_dense_one(use):
-    config = models.build(models.configure("mistral"), "longattn").config
-    mask = masking_utils.create_causal_mask(config, torch.zeros(1, 8, 32), None, None)
-    with pytest.raises((ValueError, AttributeError), match=REFUSED):
-        use(mask, torch.zeros(1, 1, 8, 8))
 
 
 @pytest.mark.parametrize(

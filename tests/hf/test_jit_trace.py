@@ -54,7 +54,7 @@ def test_a_step_of_decoding_refuses_more_tokens():
     at = torch.arange(9)
     assert outcome(step, (*states(1, 9), at[3]), (*states(1, 9), at[5])) == "right"
     assert outcome(step, (*states(1, 9), at[3]), (*states(2, 9), at[3])) == "raises"
-    assert outcome(step, (*states(2, 9), at[3]), (*states(2, 9), at[5])) == "raises"
+    assert outcome(step, (*states(2, 9), at[3]), (*states(2, 9), at[5])) == "right"
 
 
 def test_a_causal_layer_without_a_mask_refuses_more_tokens():

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import longattn.hf
+from longattn.hf import _indexed
 
 HIDDEN = 32
 #: Eight float32 hidden states. A square mask exceeds this from 1024 tokens up, even as bool.
@@ -70,3 +71,22 @@ def test_100k_tokens_make_no_large_tensor(family, launches):
         train_within_limit(family, 2048, ours=False)
     train_within_limit(family, 100_000, ours=True)
     assert launches.count_of("backward")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("deepseek_v32", {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}),
+        ("qwen4", {"hc_lowrank": 8, "num_hidden_layers": 1, "layer_types": ["indexed_attention"]}),
+        ("longt5", {"num_layers": 1, "global_block_size": 2}),
+    ],
+)
+def test_patch_removes_what_else_is_quadratic(name, changes, monkeypatch):
+    monkeypatch.setattr(_indexed, "_SCORES_AT_ONCE", (2**18, 2**18))
+    pair = models.tiny_patched_and_stock(name, **changes)
+    ours, stock = (model.encoder if name == "longt5" else model.model for model in pair)
+    ids = models.tokens(1, 2048)
+    with TensorLimit(2048):
+        ours(ids, use_cache=False)[0].square().mean().backward()
+        with pytest.raises(MemoryError):
+            stock(ids, use_cache=False)

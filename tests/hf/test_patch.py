@@ -106,7 +106,8 @@ def test_gradient_checkpointing_repeats_dropout(family, reentrant, launches):
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.manual_seed(3)
     assert_same(results(patched, batch), plain)
-    assert launches.count_of("forward") == 3 * forwards > 0
+    # A reentrant checkpoint first runs without gradients, which the kernels for decoding may serve.
+    assert launches.count_of("forward") + launches.count_of("decode") == 3 * forwards > 0
 
 
 @pytest.mark.parametrize(
@@ -180,8 +181,10 @@ def test_subclass_keeps_its_own_forward(launches):
 
 
 def test_other_models_are_refused():
-    with pytest.raises(TypeError, match=r'MistralModel.*attn_implementation="longattn"'):
-        longattn.hf.patch(models.build(models.configure("mistral")))
+    with pytest.raises(TypeError, match=r"No sparse layer of Linear.*no attention layer"):
+        longattn.hf.patch(torch.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match=r"No sparse layer of BloomModel.*BloomAttention"):
+        longattn.hf.patch(models.build(models.configure("bloom")))
     with pytest.raises(TypeError, match="got str"):
         longattn.hf.patch("allenai/longformer-base-4096")
 

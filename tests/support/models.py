@@ -1,7 +1,12 @@
 """Small random models from transformers, and ways to compare two of them."""
 
 import copy
+import importlib
+import sys
+from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import transformers as tf
 
@@ -9,6 +14,7 @@ import longattn.hf
 
 VOCABULARY = 64
 PAD = 1
+_SWEEP = Path(__file__).resolve().parents[2] / "scripts" / "sweep"
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -69,6 +75,24 @@ def ours_and_eager(family, head=tf.AutoModel, **changes):
 
 def patched_and_stock(family, head=tf.AutoModel, **changes):
     stock = build(configure(family, **changes), head=head)
+    return longattn.hf.patch(copy.deepcopy(stock)), stock
+
+
+def sweep(name):
+    """Import a module of scripts/sweep."""
+    with mock.patch.object(sys, "path", [str(_SWEEP), *sys.path]):
+        return importlib.import_module(name)
+
+
+def tiny(name, **changes):
+    """Return the sweep's eager model, where the installed transformers has today's models."""
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (5, 27):
+        pytest.skip("the sweep describes the models of transformers 5.27")
+    return sweep("tiny").build(name, **changes)
+
+
+def tiny_patched_and_stock(name, **changes):
+    stock = tiny(name, **changes)
     return longattn.hf.patch(copy.deepcopy(stock)), stock
 
 
