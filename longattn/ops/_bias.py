@@ -26,10 +26,9 @@ class BiasTable:
         if kind == BY_DISTANCE and distances is not None:  # The rest of a long table costs nothing.
             first, last = (min(max(origin + x, 0), self._count - 1) for x in distances)
             self._used, origin = slice(first, last + 1), origin - first
+        self._source_kind = kind
         if kind == BY_KEY and self._count != sizes[3]:  # It is the same for all keys.
-            self._source_kind, kind = BY_KEY, BY_DISTANCE
-        else:
-            self._source_kind = kind
+            kind = BY_DISTANCE
         self._kind, self._margin = kind, 0 if kind == BY_KEY else BIAS_MARGIN
         self._origin = origin + self._margin
 

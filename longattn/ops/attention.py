@@ -97,7 +97,8 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     of_bias = tensors[1] is not None and ctx.needs_input_grad[place]
     direct = call is not None and way_down(*inputs, grad_out, grad_lse, *tensors) == DIRECT
     # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
-    if direct and all(map(operator.is_, tensors, (*call.options.tensors(), *traversal[6:8]))):
+    own = (*call.options.tensors(), traversal.table, traversal.stops) if direct else ()
+    if direct and all(map(operator.is_, tensors, own)):
         grads = call.backward(inputs, results, of_bias)
     else:
         table, stops, *index = tensors[TENSORS:]

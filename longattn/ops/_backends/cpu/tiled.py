@@ -67,9 +67,10 @@ def _suffix(query: Tensor) -> str:
 
 @functools.cache
 def has_extension() -> bool:
-    """Say whether the processor's own bfloat16 products are to be used."""
-    manifest = _loader.read_manifest(_loader.kernel_folder())
-    return _loader.choose_cpu_target(manifest).extension is not None
+    """Say whether the processor's own bfloat16 products are to be used, and were built."""
+    folder = _loader.kernel_folder()
+    built = any(name.endswith(PACKED) for name in _loader.load(folder, None).library.kernels)
+    return built and _loader.choose_cpu_target(_loader.read_manifest(folder)).extension is not None
 
 
 def _reach(arguments: Arguments, step: int) -> tuple[int, int]:

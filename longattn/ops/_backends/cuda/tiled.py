@@ -17,6 +17,7 @@ from longattn.ops._backends.launch import Arguments, launch
 #: every GPU, so the bits do not depend on it.
 _BLOCKS = 264
 _FEWEST_COLUMNS = 128  # Of a split.
+_SIDE = "lists", "indices", "lines", "order"  # The tables that differ for queries and keys.
 
 
 def forward(arguments: Arguments) -> None:
@@ -48,9 +49,6 @@ def backward(arguments: Arguments) -> None:
         _run(signatures.CUDA_TILED_BACKWARD_KEY, run, names, queries)
     for name in names if apart else ():
         arguments[name].copy_(own[name].unflatten(1, (key_heads, -1)).sum(2, dtype=torch.float32))
-
-
-_SIDE = "lists", "indices", "lines", "order"
 
 
 def _by_queries(arguments: Arguments) -> Iterator[Arguments]:
