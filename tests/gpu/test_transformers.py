@@ -67,7 +67,7 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is(family, device):
     assert (actual - exact).norm() <= 2 * (plain - exact).norm()
 
 
-@pytest.mark.parametrize("name", ["llama4", "deepseek_v32", "big_bird", "longt5", "pegasus_x"])
+@pytest.mark.parametrize("name", ["t5gemma2", "deepseek_v32", "big_bird", "longt5", "pegasus_x"])
 def test_ranges_picks_and_biases(name, device):
     ours, stock = models.tiny_patched_and_stock(name)
     batch = padded_batch([33, 18], "right")

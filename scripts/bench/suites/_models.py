@@ -1,0 +1,40 @@
+"""What the suites of whole models from transformers share."""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from harness import OURS
+
+import longattn.hf
+
+
+def twins(stock: Any, name: str) -> dict[str, Any]:
+    """Return the patched model and the stock one, which share their weights."""
+    weights = {id(parameter): parameter for parameter in stock.parameters()}
+    return {OURS: longattn.hf.patch(copy.deepcopy(stock, weights)), name: stock}
+
+
+def best_times(
+    models: dict[str, Any], step: Callable[[Any], torch.Tensor], rounds: int
+) -> dict[str, float]:
+    """A step takes seconds, so there are fewer rounds than in a race, and they give the results."""
+    times, results = dict.fromkeys(models, float("inf")), {}
+    for turn in range(rounds):
+        for name in reversed(models) if turn % 2 else models:
+            start = time.perf_counter()
+            results[name] = step(models[name])
+            times[name] = min(times[name], time.perf_counter() - start)
+    actual, expected = results.values()
+    if not (error := (actual - expected).norm() / expected.norm()) <= 1e-3:
+        raise AssertionError(f"The patched model differs from stock by {error:.1e} of the norm.")
+    return times
+
+
+def training_step(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Run forward and backward, and return the gradient of the embeddings."""
+    model.zero_grad()
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    return model.get_input_embeddings().weight.grad
