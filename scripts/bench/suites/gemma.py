@@ -37,7 +37,7 @@ def run(quick: bool) -> Iterator[Figure]:
     for model in models.values():
         prefill(model, 64)
     case = f"Gemma 3 1B's first {config.num_hidden_layers} layers"
-    times = best_times(models, prefill, 2)
+    times = best_times(models, prefill, 1)
     yield speedup(f"{case}, prefill of {length} tokens", times, at_least=1)
-    times = best_times(models, generate, 2 if quick else 8)
+    times = best_times(models, generate, 4)
     yield speedup(f"{case}, {NEW_TOKENS} tokens after {length}", times, at_least=1)
