@@ -19,7 +19,7 @@ from longattn.patterns._indices import whole
 
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
-_AWKWARD_SIZES = ((9, 1), (203, 7), (70, 576))
+_AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256), (40, 576))
 
 
 @dataclass

@@ -12,6 +12,8 @@ BIAS_MARGIN = 16
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
 #: On CUDA, so many of a line's rows count as one block's when its columns are split.
 CUDA_SPLIT_ROWS = 128
+#: Past this head size, the wide tiled CPU kernels serve. Their scratch spans twice the pages.
+CPU_TILED_SIZE = 256
 #: On the CPU, a split has this many keys.
 DECODE_SPLIT = 1024
 

@@ -8,5 +8,5 @@ from longattn.compiler.isa.vectors import Vectors
 _CORES: dict[str, type[VectorCores]] = {"avx512bf16": DotCores, "neonbf16": MatrixCores}
 
 
-def cores_for(target: CpuTarget, height: int, vectors: int) -> VectorCores:
-    return _CORES.get(target.name, VectorCores)(Vectors(target), height, vectors)
+def cores_for(target: CpuTarget, height: int, vectors: int, widest: int) -> VectorCores:
+    return _CORES.get(target.name, VectorCores)(Vectors(target), height, vectors, widest)

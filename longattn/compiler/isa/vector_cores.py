@@ -14,10 +14,10 @@ from longattn.compiler.cpu.program import Array, Workspace
 from longattn.compiler.ir import Expr, let, loop, steps
 from longattn.compiler.isa.vectors import Vectors
 
-#: The length of a head's row in scratch. An odd number of cache lines spreads rows over the
+#: What a row in scratch has beyond a head. An odd number of cache lines spreads rows over the
 #: cache's sets, and the spare columns let register tiles run past the end.
-PITCH = MAX_HEAD_SIZE + 16
-
+_SPARE = 16
+PITCH = MAX_HEAD_SIZE + _SPARE
 
 Tile = list[list[Expr]]  # Rows of vectors.
 
@@ -32,7 +32,8 @@ class VectorCores:
 
     depth = 1  # How many neighbours along the summed axis one instruction takes.
 
-    def __init__(self, v: Vectors, height: int, vectors: int) -> None:
+    def __init__(self, v: Vectors, height: int, vectors: int, widest: int) -> None:
+        self.widest, self._pitch = widest, widest + _SPARE
         self.v, self.height, self.vectors, self.width = v, height, vectors, vectors * v.lanes
         self.columns = range(0, self.width, v.lanes)
         #: Runs before each register tile, where a prefetch costs least.
@@ -42,10 +43,10 @@ class VectorCores:
         """Add to a function, once, what the products need."""
 
     def rows(self, space: Workspace, *count: int) -> Array:
-        return space.array((*count, PITCH))
+        return space.array((*count, self._pitch))
 
     def panels(self, space: Workspace, count: int) -> Array:
-        return space.array((count, PITCH, self.width))
+        return space.array((count, self._pitch, self.width))
 
     def load_row(self, row: Array, source: Array) -> None:
         v, end = self.v, steps(source.shape[0], self.v.lanes) * self.v.lanes

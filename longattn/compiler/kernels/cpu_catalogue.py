@@ -1,12 +1,19 @@
 """Every CPU kernel, with its default tile for each target. Importing this needs no TVM."""
 
+import itertools
 from dataclasses import replace
 
 from longattn._spec.kernel import Kernel
+from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn._spec.signatures import attention, products
 from longattn._spec.targets import EXTENSIONS, PACKED, CpuTarget
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
+_TILED_STEPS = (
+    (attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate"),
+    (attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate"),
+)
+_WIDTHS = {"": attention.CPU_TILED_SIZE, "_wide": MAX_HEAD_SIZE}
 _GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
 _DECODE_SPACE = {"keys": (2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
 _PRODUCT_SPACE = {
@@ -42,14 +49,11 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
     tiled = []
-    for step in (
-        (attention.CPU_TILED_FORWARD, "tiled.cpu.forward:generate"),
-        (attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate"),
-    ):
-        tiled += family(*step, tile, space)
+    for step, (suffix, widest) in itertools.product(_TILED_STEPS, _WIDTHS.items()):
+        tiled += family(*step, tile, space, suffix=suffix, widest=widest)
         if target.name in EXTENSIONS:
-            (packed,) = family(*step, tile, space | {"rows": (4, 8)}, ["bfloat16"], PACKED)
-            tiled.append(replace(packed, extended=True))
+            own = space | {"rows": (4, 8)}, ["bfloat16"], suffix + PACKED
+            tiled.append(replace(family(*step, tile, *own, widest=widest)[0], extended=True))
     return [
         *tiled,
         *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, bundle=1),

@@ -15,10 +15,17 @@ from longattn.compiler.scoring import Scoring
 class CpuScoring(Scoring):
     """Declares a kernel's arguments, and guards its scratch arrays."""
 
-    def __init__(self, function: Function, signature: Signature, dtype: str, v: Vectors) -> None:
+    def __init__(
+        self,
+        function: Function,
+        signature: Signature,
+        dtype: str,
+        v: Vectors,
+        widest: int = MAX_HEAD_SIZE,
+    ) -> None:
         a = function.declare(signature, dtype)
-        fits = ir.maximum(a.size, a.value_size) <= MAX_HEAD_SIZE
-        function.require(fits, f"head sizes must not exceed {MAX_HEAD_SIZE}")
+        fits = ir.maximum(a.size, a.value_size) <= widest
+        function.require(fits, f"head sizes must not exceed {widest}")
         super().__init__(a, v)
         self.v = v
 

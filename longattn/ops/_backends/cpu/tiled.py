@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import CPU_TILED_BACKWARD, CPU_TILED_FORWARD, HIGH, LOW
+from longattn._spec.signatures.attention import (
+    CPU_TILED_BACKWARD,
+    CPU_TILED_FORWARD,
+    CPU_TILED_SIZE,
+    HIGH,
+    LOW,
+)
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
 from longattn.ops._backends.cpu._tensors import constant, int_table
@@ -37,7 +43,7 @@ def _forward(arguments: Arguments) -> None:
         arguments["share"] = -(-rows // tasks)
     if "seed" in arguments:
         arguments["fold"] = 1
-    launch(CPU_TILED_FORWARD, query, arguments, _suffix(query))
+    launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 
 
 def backward(arguments: Arguments) -> None:
@@ -58,11 +64,13 @@ def backward(arguments: Arguments) -> None:
 def _run(arguments: Arguments, phases: list[Tensor]) -> None:
     for portions in phases:
         arguments["portions"] = portions
-        launch(CPU_TILED_BACKWARD, arguments["query"], arguments, _suffix(arguments["query"]))
+        launch(CPU_TILED_BACKWARD, arguments["query"], arguments, _suffix(arguments))
 
 
-def _suffix(query: Tensor) -> str:
-    return PACKED if query.dtype == torch.bfloat16 and has_extension() else ""
+def _suffix(arguments: Arguments) -> str:
+    key, value = arguments["key"], arguments["value"]
+    wide = max(key.shape[3], value.shape[3]) > CPU_TILED_SIZE
+    return "_wide" * wide + PACKED * (key.dtype == torch.bfloat16 and has_extension())
 
 
 @functools.cache

@@ -22,13 +22,13 @@ from longattn.compiler.kernels.tiled.lines import Lines
 
 
 def generate(
-    name: str, target: CpuTarget, dtype: str, rows: int, vectors: int, chunk: int, block: int
+    name: str, target: CpuTarget, dtype: str, widest: int, chunk: int, block: int, **tile: int
 ) -> Any:
     """Return the kernel for one phase."""
-    cores = cores_for(target, rows, vectors)
+    cores = cores_for(target, tile["rows"], tile["vectors"], widest)
     with Function(name) as function:
         tiling = Tiling(
-            CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v), cores, chunk, block
+            CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v, widest), cores, chunk, block
         )
         cores.declare()
         a, v, group = tiling.scoring.a, cores.v, tiling.scoring.group
