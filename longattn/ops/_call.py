@@ -74,6 +74,10 @@ class Call:
         """`masks`, if any, are those of the options."""
         (query, key, value), self.traversal, self.options = inputs, traversal, options
         (batch, heads, queries, size), keys = query.shape, key.shape[2]
+        #: Whether autograd has no tensor to save for the pattern or the options.
+        self.is_bare = traversal.adjacency is traversal.table is None and not any(
+            map(torch.is_tensor, options.tensors())
+        )
         if options.from_end:
             traversal = traversal._replace(q_offset=traversal.q_offset + keys - queries)
         self._converts = not query.dtype == key.dtype == value.dtype

@@ -59,8 +59,8 @@ def planned(
     plans = _OF_WINDOWS if band else pattern._plans
     on_cpu = query.is_cpu and key.is_cpu and value.is_cpu
     kind: Any = (
-        *(way, band, scale, softcap, types, query.shape, query.stride()),
-        *(query.dtype, key.dtype, value.dtype, on_cpu or (query.device, key.device, value.device)),
+        (way, band, scale, softcap, types, query.shape, query.stride()),
+        (query.dtype, key.dtype, value.dtype, on_cpu or (query.device, key.device, value.device)),
         key_mask is None or (key_mask.dtype, key_mask.device),
     )
     mask_shape = key_mask is None or key_mask.shape

@@ -81,6 +81,10 @@ def _save(
     ctx: Any, inputs: Any, results: Any, traversal: Traversal, options: Options, call: Call | None
 ) -> None:
     ctx.set_materialize_grads(False)
+    if call is not None and call.is_bare:
+        ctx.save_for_backward(*inputs, *results)
+        ctx.numbers = traversal, options[TENSORS:], call
+        return
     tables = traversal.table, traversal.stops, *(traversal.adjacency or ())
     ctx.save_for_backward(*inputs, *results, *options.tensors(), *tables)
     if call is None:
@@ -93,6 +97,10 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     traversal, numbers, call = ctx.numbers
     grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
     inputs, results = (query, key, value), Results(out, lse, grad_out, grad_lse)
+    if not tensors:
+        if way_down(*inputs, grad_out, grad_lse) == DIRECT:
+            return call.backward(inputs, results, False)
+        tensors = [None] * (TENSORS + 2)
     place = 4 if call else _BIAS
     of_bias = tensors[1] is not None and ctx.needs_input_grad[place]
     direct = call is not None and way_down(*inputs, grad_out, grad_lse, *tensors) == DIRECT

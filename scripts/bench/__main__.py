@@ -11,6 +11,8 @@ from harness.process import KEEP_FREED_PAGES, ChildError, in_child
 HELD_TO_AVX2 = {"LONGATTN_CPU_TARGET": "avx2", "ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
     ("MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "OV_CPU_MAX_ISA"), "AVX2"
 )
+# Code that torch.compile has cached for other vectors would give FlexAttention wrong results.
+HELD_TO_AVX2["TORCHINDUCTOR_CACHE_DIR"] = str(store.LATEST.with_name("inductor-avx2"))
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -46,7 +46,7 @@ def _grouped(problem: Problem) -> Call:
 
 
 def _chunked(problem: Problem, size: int) -> Call:
-    inputs = {"q": problem.query.numpy(), "k": problem.key.numpy(), "v": problem.value.numpy()}
+    inputs = dict(zip("qkv", problem.in_float32(), strict=True))
     nodes: list[Any] = []
     constants: Arrays = {"axis": np.array([2])}
     parts = []

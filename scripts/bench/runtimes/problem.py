@@ -41,6 +41,10 @@ class Problem:
             high = keys if self.right is None else min(first + size + self.right, keys)
             yield slice(first, first + size), slice(low, high)
 
+    def in_float32(self) -> list[Any]:
+        """Return query, key and value as arrays, which have no bfloat16."""
+        return [x.float().numpy() for x in (self.query, self.key, self.value)]
+
     def newest(self, dtype: torch.dtype) -> list[Any]:
         """Return the queries with their own keys and values, as (tokens, heads * size) arrays."""
         tensors = (x[0, :, -self.query.shape[2] :] for x in (self.query, self.key, self.value))

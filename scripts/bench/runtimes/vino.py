@@ -63,7 +63,7 @@ def _bound(compiled: Any, inputs: list[Any], view: Callable[[Any], Tensor]) -> C
 
 
 def _chunked(problem: Problem, size: int) -> Call:
-    op, inputs = _openvino()[1], [x.numpy() for x in (problem.query, problem.key, problem.value)]
+    op, inputs = _openvino()[1], problem.in_float32()
     parameters, parts = [op.parameter(x.shape, np.float32) for x in inputs], []
     for rows, columns in problem.chunks(size):
         pairs = zip(parameters, (rows, columns, columns), strict=True)
@@ -71,7 +71,7 @@ def _chunked(problem: Problem, size: int) -> Call:
         mask = op.constant(problem.mask(rows, columns)[None, None].numpy())
         parts.append(op.scaled_dot_product_attention(*operands, mask))
     return _bound(
-        _compile(op.concat(parts, 2), parameters, torch.float32), inputs, torch.from_numpy
+        _compile(op.concat(parts, 2), parameters, problem.query.dtype), inputs, torch.from_numpy
     )
 
 

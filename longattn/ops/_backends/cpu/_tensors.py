@@ -48,7 +48,13 @@ def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
     arguments = settings.copy()
     for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
         arguments[name] = tensor
-        arguments[f"grad_{name}"] = empty_output(tensor, tensor.shape[3], torch.float32)
+        alike = tensor.dtype is torch.float32 and tensor.is_contiguous()
+        grad = (
+            torch.empty_like(tensor)
+            if alike
+            else empty_output(tensor, tensor.shape[3], torch.float32)
+        )
+        arguments[f"grad_{name}"] = grad
     return arguments
 
 
