@@ -52,8 +52,9 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     for step, (suffix, widest) in itertools.product(_TILED_STEPS, _WIDTHS.items()):
         tiled += family(*step, tile, space, suffix=suffix, widest=widest)
         if target.name in EXTENSIONS:
-            own = space | {"rows": (4, 8)}, ["bfloat16"], suffix + PACKED
-            tiled.append(replace(family(*step, tile, *own, widest=widest)[0], extended=True))
+            own, name = space | {"rows": (4, 8)}, suffix + PACKED
+            (packed,) = family(*step, tile, own, ["bfloat16"], name, widest=widest)
+            tiled.append(replace(packed, extended=True))
     return [
         *tiled,
         *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, bundle=1),
