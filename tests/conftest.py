@@ -51,7 +51,7 @@ def pytest_generate_tests(metafunc):
     if "cpu_target" in metafunc.fixturenames:
         from support.targets import runnable_targets
 
-        metafunc.parametrize("cpu_target", runnable_targets(), indirect=True)
+        metafunc.parametrize("cpu_target", runnable_targets(extensions=True), indirect=True)
 
 
 @pytest.fixture

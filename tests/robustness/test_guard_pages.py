@@ -24,7 +24,7 @@ from longattn.runtime import _loader
 SEEDS = 16
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", runnable_targets(extensions=True))
 def test_random_shapes_strides_and_indices_stay_in_bounds(target):
     child = run_python(__file__, "sweep", LONGATTN_CPU_TARGET=target, OMP_NUM_THREADS="1")
     assert child.stdout.endswith(f"Every kernel of {target} ran.\n")
