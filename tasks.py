@@ -193,11 +193,14 @@ def lint(c: Context) -> None:
             raise host.TaskError(f"Failed: {', '.join(failed)}. The findings are above.")
 
 
-@task(help=_ENGINE | _WHEEL)
-def bench(c: Context, engine: str | None = None, wheel: str | None = None) -> None:
+@task(help=_ENGINE | _WHEEL | {"peers": "Install ONNX Runtime and OpenVINO (the default)."})
+def bench(
+    c: Context, engine: str | None = None, wheel: str | None = None, peers: bool = True
+) -> None:
     """Benchmark the wheel beside its peers. Suites and flags go after `--`: try `-- --list`."""
     path = building.current_wheel(engine, wheel)
-    building.run_with_wheel(venvs.bench(), path, "scripts/bench", host.passed_through())
+    environment = venvs.bench() if peers else venvs.develop()
+    building.run_with_wheel(environment, path, "scripts/bench", host.passed_through())
 
 
 @task(help=_ENGINE | _WHEEL)

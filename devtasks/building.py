@@ -111,8 +111,9 @@ def run_with_wheel(
     """Run one of scripts/ on the host, where the network and a C++ compiler are."""
     install(environment, path)
     folder = paths.working_folder(arguments, host.ROOT)
+    cache = {FOLDER_VARIABLE: str(cache_folder())}  # For the scripts that build kernels.
     with host.step(f"run {script}"):
-        if status := environment.run(["python", host.ROOT / script, *arguments], folder):
+        if status := environment.run(["python", host.ROOT / script, *arguments], folder, cache):
             raise host.TaskError(f"{script} failed with status {status}. The reason is above.")
 
 

@@ -13,6 +13,7 @@ import torch
 from harness import Figure, cost, race
 
 from longattn.compat.longformer import diagonaled_mm
+from longattn.runtime import _loader
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "own_kernels"
 WINDOW = 128
@@ -23,6 +24,7 @@ def run(quick: bool) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory(prefix="longattn-") as folder:
         shutil.copytree(EXAMPLE / "myops", f"{folder}/myops", ignore=shutil.ignore_patterns("_k*"))
         flags = [f"--kernel={EXAMPLE / 'banded.py'}", "--only=band_s*", "--output=myops/_kernels"]
+        flags += [f"--target={_loader.load(_loader.kernel_folder()).library.target}"]
         build = [sys.executable, "-m", "longattn.compiler", "package", *flags]
         subprocess.run(build, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         sys.path.insert(0, folder)
