@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 MANIFEST_FILE = "manifest.json"
@@ -32,10 +32,6 @@ class Manifest:
     toolchain: Mapping[str, str] = field(default_factory=dict)  # Package name to version.
     tuning: Mapping[str, str] = field(default_factory=dict)  # Record's file name to its SHA-256.
     interfaces: Mapping[str, Any] = field(default_factory=dict)  # Of users' kernels, by name.
-
-    def to_json(self) -> str:
-        fields = {"format": MANIFEST_FORMAT, **asdict(self)}
-        return json.dumps(fields, indent=1, sort_keys=True) + "\n"
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":

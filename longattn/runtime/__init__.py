@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import _call, _loader
-from ._errors import LoadError
+from ._loader import LoadError
 
 __all__ = ["LoadError", "kernel"]
 

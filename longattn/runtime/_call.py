@@ -23,13 +23,23 @@ class Kernel:
         names = [argument["name"] for argument in self._arguments]
         if len(values) != len(names):
             raise TypeError(f"{self._name} takes ({', '.join(names)}), got {len(values)} values.")
-        ready = list(map(self._compact, self._arguments, values))
-        outputs = [at for at, argument in enumerate(self._arguments) if argument["written"]]
+        ready = list(values)
+        tensors = [at for at, each in enumerate(self._arguments) if each["shape"] is not None]
+        for at in tensors:
+            if not isinstance(value := values[at], Tensor):
+                raise TypeError(f"{self._name} takes a tensor as {names[at]}, got {type(value)}.")
+            if not value.is_contiguous() or value.data_ptr() % 16 or value.is_neg():
+                ready[at] = value.detach().clone(memory_format=torch.contiguous_format)
+        outputs = [at for at in tensors if self._arguments[at]["written"]]
         for at in outputs:
-            for other, value in enumerate(ready):
-                if other not in outputs and _overlap(ready[at], value):
-                    ready[other] = value.clone()
-                elif other in outputs and other < at and _overlap(values[at], values[other]):
+            if ready[at] is not values[at] and _overlap(values[at]):
+                raise ValueError(f"The output {names[at]} overlaps itself. Give it its own memory.")
+            for other in tensors:
+                if other not in outputs:
+                    first, second = sorted((ready[at], ready[other]), key=Tensor.data_ptr)
+                    if second.data_ptr() < first.data_ptr() + first.nbytes:
+                        ready[other] = ready[other].clone()
+                elif other < at and _overlap(values[other], values[at]):
                     raise ValueError(f"The outputs {names[other]} and {names[at]} overlap.")
         # A kernel that lacks room for its intermediate results does nothing but ask for it.
         if needed := function(*ready, torch.empty(0, dtype=torch.uint8, device=device)):
@@ -40,20 +50,22 @@ class Kernel:
             else:
                 values[at].detach().copy_(ready[at])
 
-    def _compact(self, argument: Mapping[str, Any], value: Any) -> Any:
-        if argument["shape"] is None:
-            return value
-        if not isinstance(value, Tensor):
-            raise TypeError(
-                f"{self._name} takes a tensor as {argument['name']}, got {type(value)}."
-            )
-        if value.is_contiguous() and value.data_ptr() % 16 == 0 and not value.is_neg():
-            return value
-        return value.detach().clone(memory_format=torch.contiguous_format)
 
-
-def _overlap(a: Tensor, b: Any) -> bool:
-    """Say whether two compact tensors share memory."""
-    if not (isinstance(b, Tensor) and a.is_contiguous() and b.is_contiguous()):
+def _overlap(*outputs: Tensor) -> bool:
+    """Say whether any byte belongs to two elements of these tensors."""
+    tensors, end, tangled = sorted(filter(Tensor.numel, outputs), key=Tensor.data_ptr), 0, False
+    for each in tensors:
+        reach = 1  # Elements are apart if each axis steps over all the finer ones.
+        for stride, size in sorted(zip(each.stride(), each.shape, strict=True)):
+            tangled |= size > 1 and stride < reach
+            reach += stride * (size - 1)
+        tangled |= each.data_ptr() < end
+        end = max(end, each.data_ptr() + reach * each.itemsize)
+    if not tangled:
         return False
-    return max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + a.nbytes, b.data_ptr() + b.nbytes)
+    start = tensors[0].data_ptr()
+    marks = torch.zeros(end - start, dtype=torch.bool, device="cpu")
+    for each in tensors:
+        strides = (*(stride * each.itemsize for stride in each.stride()), 1)
+        marks.as_strided((*each.shape, each.itemsize), strides, each.data_ptr() - start).fill_(True)
+    return int(marks.count_nonzero()) < sum(each.nbytes for each in tensors)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ._owner import NAME
 
@@ -10,19 +10,16 @@ DRIVER_LIBRARY = "libcuda.so.1"
 #: The first driver release that runs each major version of CUDA.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _STUB_ERROR, _NO_DEVICE_ERROR, _INVALID_DEVICE_ERROR = 34, 100, 101
-_CAPABILITY_ATTRIBUTES = (75, 76)
-
-Version = tuple[int, int]
+_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     """What the driver says about one device. The defaults describe a machine with no driver."""
 
-    index: int = 0
-    driver: Version | None = None  # The newest CUDA that it runs.
+    ordinal: int = 0
+    driver: tuple[int, int] | None = None  # The newest CUDA that it runs.
     error: int = 0  # The first error code that it returned.
-    capability: Version = (0, 0)
+    capability: tuple[int, int] = (0, 0)
     name: str = ""
 
 
@@ -38,23 +35,18 @@ def probe(index: int) -> Gpu:
         driver.cuDriverGetVersion(ctypes.byref(version))
         or driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), index)
-        or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_ATTRIBUTES[0], device)
-        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_ATTRIBUTES[1], device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_ATTRIBUTE, device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR_ATTRIBUTE, device)
         or driver.cuDeviceGetName(name, len(name), device)
     )
     newest = version.value // 1000, version.value % 1000 // 10
-    return Gpu(
-        index, newest, error, (major.value, minor.value), name.value.decode(errors="replace")
-    )
+    capability = major.value, minor.value
+    return Gpu(index, newest, error, capability, name.value.decode(errors="replace"))
 
 
 def obstacle(gpu: Gpu, architectures: Sequence[str], toolkit: str) -> str | None:
     """Say why a build by nvcc version `toolkit` cannot run on `gpu`, or None if it can."""
     major, minor = map(int, toolkit.split(".")[:2])
-    return _driver_obstacle(gpu, major) or _card_obstacle(gpu, architectures, (major, minor))
-
-
-def _driver_obstacle(gpu: Gpu, major: int) -> str | None:
     release = _FIRST_DRIVERS.get(major)
     needed = f"driver {release} or newer" if release else f"a driver for CUDA {major}"
     if gpu.driver is None:
@@ -67,47 +59,37 @@ def _driver_obstacle(gpu: Gpu, major: int) -> str | None:
             f"The {DRIVER_LIBRARY} here is a stub, which is for building and runs nothing. Take "
             "its folder off LD_LIBRARY_PATH, or run outside the toolchain image."
         )
+    runs = "{}.{}".format(*gpu.driver)
     if (0, 0) < gpu.driver < (major, 0):
         return (
-            f"The NVIDIA driver is too old: it runs CUDA {_dotted(gpu.driver)}, and {NAME} was "
+            f"The NVIDIA driver is too old: it runs CUDA {runs}, and {NAME} was "
             f"built with CUDA {major}. Install {needed}, or rebuild with a CUDA 12 toolkit, "
             "as longattn's docs/cuda.md shows."
         )
     if gpu.error in (_NO_DEVICE_ERROR, _INVALID_DEVICE_ERROR):
         return (
-            f"The NVIDIA driver has no device cuda:{gpu.index}. "
+            f"The NVIDIA driver has no device cuda:{gpu.ordinal}. "
             "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         )
     if gpu.error:
         return (
-            f"The NVIDIA driver failed with error {gpu.error} when asked about cuda:{gpu.index}. "
+            f"The NVIDIA driver failed with error {gpu.error} when asked about cuda:{gpu.ordinal}. "
             "Check `nvidia-smi`. A process forked after CUDA was used cannot use it: spawn it."
         )
-    return None
-
-
-def _card_obstacle(gpu: Gpu, architectures: Sequence[str], toolkit: Version) -> str | None:
-    def built(prefix: str) -> list[Version]:
-        numbers = [name.removeprefix(prefix) for name in architectures if name.startswith(prefix)]
-        return [divmod(int(number), 10) for number in numbers]
-
-    major, minor = gpu.capability
-    card = f"cuda:{gpu.index} ({gpu.name}) is sm_{major}{minor}"
-    if any((major, 0) <= code <= gpu.capability for code in built("sm_")):
+    chip = 10 * gpu.capability[0] + gpu.capability[1]
+    # Machine code runs on the later cards of its own generation, and PTX on all later cards.
+    if any(f"sm_{code}" in architectures for code in range(chip - chip % 10, chip + 1)):
         return None
-    if not any(ptx <= gpu.capability for ptx in built("compute_")):
+    card = f"cuda:{gpu.ordinal} ({gpu.name}) is sm_{chip}"
+    if not any(f"compute_{code}" in architectures for code in range(chip + 1)):
         return (
             f"This card is not supported: {card}, and {NAME} was built for "
             f"{', '.join(architectures)}. Use an Ampere or newer card, or the CPU."
         )
-    if gpu.driver is not None and gpu.driver < toolkit:
+    if gpu.driver < (major, minor):
         return (
             f"The NVIDIA driver is too old for this build's PTX: {card}, which has no machine "
-            f"code here, and the driver compiles CUDA {_dotted(gpu.driver)}, not "
-            f"{_dotted(toolkit)}. Upgrade it, or rebuild with `--cuda-arch sm_{major}{minor}`."
+            f"code here, and the driver compiles CUDA {runs}, not {major}.{minor}. "
+            f"Upgrade it, or rebuild with `--cuda-arch sm_{chip}`."
         )
     return None
-
-
-def _dotted(version: Version) -> str:
-    return f"{version[0]}.{version[1]}"

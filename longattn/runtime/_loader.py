@@ -4,26 +4,28 @@ import ctypes
 import difflib
 import functools
 import hashlib
+import importlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._spec.manifest import MANIFEST_FILE, Library, Manifest
-from .._spec.targets import CUDA
-from . import _targets
-from ._errors import LoadError
-from ._ffi import import_ffi
-from ._owner import ABI, ADD_CUDA, FOLDER_VARIABLE, NAME, REINSTALL, VERSION
+from . import _cuda, _targets
+from ._owner import ABI, ADD_CUDA, CUDA, FOLDER_VARIABLE, NAME, REINSTALL, VERSION
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_NO_ADDON = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+_EXCHANGE_APIS = ("__dlpack_c_exchange_api__", "__c_dlpack_exchange_api__")
 
 
-@dataclass(frozen=True)
-class Loaded:
+class LoadError(RuntimeError):
+    """The compiled kernels are missing or damaged, or this machine cannot run them."""
+
+
+class Loaded(NamedTuple):
     """An open library."""
 
     library: Library
@@ -49,18 +51,28 @@ def load(folder: Path, device: torch.device | None = None) -> Loaded:
     """Open the library in `folder` that serves a device."""
     manifest = read_manifest(folder)
     if device is None or device.type == "cpu":
-        return open_library(folder, _cpu_library(manifest))
-    if device.type == "cuda":
-        return open_library(folder, _cuda_library(manifest, device))
-    raise LoadError(f"{NAME} has kernels for CPU and CUDA devices, got {device}.")
+        choice = choose_cpu_target(manifest)
+        if not (library := find_library(manifest, choice.target)):
+            reasons = "".join(f"\n  {target}: {why}" for target, why in choice.rejected.items())
+            raise LoadError(
+                f"None of {NAME}'s CPU kernels can run here:{reasons}\nUse a build for this machine"
+                f" (Linux on x86-64 or aarch64), and leave {_targets.TARGET_VARIABLE} unset."
+            )
+    elif device.type == "cuda":
+        if not (library := find_library(manifest, CUDA)):
+            raise LoadError(f"This build of {NAME} has CPU kernels only. {ADD_CUDA}")
+        gpu = _cuda.probe(device.index or 0)
+        if why := _cuda.obstacle(gpu, library.architectures, manifest.toolchain[CUDA]):
+            raise LoadError(why)
+    else:
+        raise LoadError(f"{NAME} has kernels for CPU and CUDA devices, got {device}.")
+    return open_library(folder, library)
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     try:
-        manifest = Manifest.from_json(path.read_text(encoding="utf-8"))
-    except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}. {REINSTALL}") from error
+        manifest = Manifest.from_json(_read(path).decode())
     except ValueError as error:
         raise LoadError(f"{path} is not a usable manifest: {error}. {REINSTALL}") from error
     if (manifest.version, manifest.abi) != (VERSION, ABI):
@@ -72,40 +84,21 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def choose_cpu_target(manifest: Manifest) -> _targets.Choice:
-    machine = _targets.this_machine(torch.backends.cpu.get_cpu_capability())
     built = [library.target for library in manifest.libraries]
-    return _targets.choose(machine, built, os.environ.get(_targets.TARGET_VARIABLE))
+    return _targets.choose(_targets.this_machine(), built, os.environ.get(_targets.TARGET_VARIABLE))
 
 
 def find_library(manifest: Manifest, target: str | None) -> Library | None:
     return next((library for library in manifest.libraries if library.target == target), None)
 
 
-def _cpu_library(manifest: Manifest) -> Library:
-    choice = choose_cpu_target(manifest)
-    if library := find_library(manifest, choice.target):
-        return library
-    reasons = "".join(f"\n  {target}: {why}" for target, why in choice.rejected.items())
-    raise LoadError(
-        f"None of {NAME}'s CPU kernels can run here:{reasons}\nUse a build for this machine "
-        f"(Linux on x86-64 or aarch64), and leave {_targets.TARGET_VARIABLE} unset."
-    )
-
-
-def _cuda_library(manifest: Manifest, device: torch.device) -> Library:
-    if not (library := find_library(manifest, CUDA)):
-        raise LoadError(f"This build of {NAME} has CPU kernels only. {ADD_CUDA}")
-    from . import _cuda  # A package with no CUDA library leaves this module out.
-
-    gpu = _cuda.probe(device.index or 0)
-    if why := _cuda.obstacle(gpu, library.architectures, manifest.toolchain[CUDA]):
-        raise LoadError(why)
-    return library
-
-
 def open_library(folder: Path, library: Library) -> Loaded:
     path = folder / library.file
-    _verify(path, library)
+    if (digest := hashlib.sha256(_read(path)).hexdigest()) != library.sha256:
+        raise LoadError(
+            f"{path} is damaged or altered: its SHA-256 is {digest}, "
+            f"and the manifest expects {library.sha256}. {REINSTALL}"
+        )
     try:
         module = import_ffi().load_module(str(path))
     except ImportError as error:
@@ -119,16 +112,26 @@ def open_library(folder: Path, library: Library) -> Loaded:
     return Loaded(library, module)
 
 
-def _verify(path: Path, library: Library) -> None:
+def import_ffi() -> Any:
+    """Return `tvm_ffi`, without letting it compile anything.
+
+    On a torch with no DLPack exchange API, its import would build an add-on with the user's
+    compiler and cache it in their home. It takes tensors without that add-on too, only slower.
+    """
+    if _NO_ADDON in os.environ or any(hasattr(torch.Tensor, api) for api in _EXCHANGE_APIS):
+        return importlib.import_module("tvm_ffi")
+    os.environ[_NO_ADDON] = "1"
     try:
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        return importlib.import_module("tvm_ffi")
+    finally:
+        os.environ.pop(_NO_ADDON, None)  # Another thread may have been here too.
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}. {REINSTALL}") from error
-    if digest != library.sha256:
-        raise LoadError(
-            f"{path} is damaged or altered: its SHA-256 is {digest}, "
-            f"and the manifest expects {library.sha256}. {REINSTALL}"
-        )
 
 
 def _bind_threads(path: Path) -> None:

@@ -1,6 +1,8 @@
 """The package that this runtime serves. A vendored runtime differs from this one only here."""
 
 from longattn._spec.abi import ABI as ABI
+from longattn._spec.needs import NEEDS as NEEDS
+from longattn._spec.targets import CUDA as CUDA
 from longattn._version import __version__
 
 NAME = "longattn"

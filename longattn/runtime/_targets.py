@@ -2,10 +2,12 @@
 
 import platform
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from .._spec.targets import CPU_TARGETS, EXTENSIONS, CpuTarget
+import torch
+
+from ._owner import NEEDS
 
 TARGET_VARIABLE = "LONGATTN_CPU_TARGET"
 
@@ -13,63 +15,49 @@ TARGET_VARIABLE = "LONGATTN_CPU_TARGET"
 _OUT_OF_REACH = {"AVX2": ("avx512",), "DEFAULT": ("avx",), "NO AVX": ("avx",)}
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     system: str  # As `platform.system()` spells it.
     processor: str  # As `platform.machine()` spells it.
     features: frozenset[str]  # As /proc/cpuinfo spells them.
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     target: str | None  # None if nothing fits.
     rejected: Mapping[str, str]  # Why not, for every other target.
     extension: str | None = None  # The chosen target's, if that is to be used.
 
 
-def this_machine(capability: str = "") -> Machine:
-    """Describe the machine, given what `torch.backends.cpu.get_cpu_capability()` says of it.
+def this_machine() -> Machine:
+    """A feature counts if /proc/cpuinfo lists it and torch's CPU capability covers it.
 
-    Under valgrind or qemu, /proc/cpuinfo describes the real processor, while torch asks the
-    simulated one. A feature counts only if both have it.
+    Under valgrind or qemu, the one describes the real processor, and the other the simulated one.
     """
-    hidden = _OUT_OF_REACH.get(capability, ())
-    features = frozenset(flag for flag in _cpu_flags() if not flag.startswith(hidden))
-    return Machine(platform.system(), platform.machine(), features)
-
-
-def _cpu_flags() -> list[str]:
     try:
         with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
-            flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+            line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     except OSError:
-        return []
-    return flags.partition(":")[2].split()
+        line = ""
+    hidden = _OUT_OF_REACH.get(torch.backends.cpu.get_cpu_capability(), ())
+    flags = [flag for flag in line.partition(":")[2].split() if not flag.startswith(hidden)]
+    return Machine(platform.system(), platform.machine(), frozenset(flags))
 
 
 def choose(machine: Machine, built: Collection[str], requested: str | None = None) -> Choice:
     """Pick the best of the `built` targets that the machine runs, or else the `requested` one."""
     chosen, library, rejected = None, None, {}
-    for base in CPU_TARGETS:
-        for target in filter(None, (EXTENSIONS.get(base.name), base)):
-            if reason := _obstacle(target, machine, base.name in built):
-                rejected[target.name] = reason
-            elif requested and requested != target.name:
-                rejected[target.name] = f"{TARGET_VARIABLE} asks for {requested!r}"
-            elif not chosen:
-                chosen, library = target.name, base.name
-            elif target.name != library:
-                rejected[target.name] = f"{chosen} is faster"
+    for name, (holder, processor, features) in NEEDS.items():
+        if machine.system != "Linux":
+            rejected[name] = f"needs Linux, and this is {machine.system}"
+        elif machine.processor != processor:
+            rejected[name] = f"needs {processor}, and this processor is {machine.processor}"
+        elif missing := [feature for feature in features if feature not in machine.features]:
+            rejected[name] = f"this processor lacks {', '.join(missing)}"
+        elif holder not in built:
+            rejected[name] = "not in this build"
+        elif requested and requested != name:
+            rejected[name] = f"{TARGET_VARIABLE} asks for {requested!r}"
+        elif not chosen:
+            chosen, library = name, holder
+        elif name != library:
+            rejected[name] = f"{chosen} is faster"
     return Choice(library, rejected, None if chosen == library else chosen)
-
-
-def _obstacle(target: CpuTarget, machine: Machine, built: bool) -> str | None:
-    if machine.system != "Linux":
-        return f"needs Linux, and this is {machine.system}"
-    if machine.processor != target.machine:
-        return f"needs {target.machine}, and this processor is {machine.processor}"
-    if missing := [feature for feature in target.features if feature not in machine.features]:
-        return f"this processor lacks {', '.join(missing)}"
-    if not built:
-        return "not in this build"
-    return None

@@ -13,7 +13,6 @@ from longattn.compiler.build import zig
 from longattn.compiler.build.cache import Cache
 from longattn.compiler.build.cpu.link import SHIM
 from longattn.runtime import _loader
-from longattn.runtime._ffi import import_ffi
 
 DRIVER = """
 #include <unistd.h>
@@ -38,7 +37,7 @@ def shim(tmp_path_factory):
     (folder / "driver.c").write_text(DRIVER)
     flags = ["-O2", "-s", "-shared", "-fPIC", f"-I{SHIM.parent}", "driver.c", "-o", "driver.so"]
     zig.cc(flags, platform.machine(), folder, Cache.default().folder)
-    import_ffi()
+    _loader.import_ffi()
     _loader._bind_threads(folder / "driver.so")
     library = ctypes.CDLL(str(folder / "driver.so"))
     library.take.argtypes, library.take.restype = [ctypes.c_uint64], ctypes.c_void_p

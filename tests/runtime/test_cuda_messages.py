@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,10 +19,10 @@ BUILT = ["sm_80", "sm_90", "compute_80"]
 H100 = Gpu(driver=(13, 0), capability=(9, 0), name="H100")
 CASES = {
     "no driver": (Gpu(), BUILT, "no NVIDIA driver here.*580"),
-    "old driver": (replace(H100, driver=(12, 4)), BUILT, "too old: it runs CUDA 12.4.*580"),
+    "old driver": (H100._replace(driver=(12, 4)), BUILT, "too old: it runs CUDA 12.4.*580"),
     "stub": (Gpu(driver=(0, 0), error=34), BUILT, "is a stub.*LD_LIBRARY_PATH"),
     "old card": (
-        replace(H100, capability=(7, 5), name="T4"),
+        H100._replace(capability=(7, 5), name="T4"),
         BUILT,
         r"\(T4\) is sm_75.*built for sm_80, sm_90, compute_80",
     ),
@@ -70,13 +69,13 @@ def test_doctor_explains_and_the_cpu_works(message, flags, status, monkeypatch, 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 1)])
 def test_ampere_and_newer_cards_are_accepted(capability):
-    assert _cuda.obstacle(replace(H100, capability=capability), BUILT, "13.0.88") is None
+    assert _cuda.obstacle(H100._replace(capability=capability), BUILT, "13.0.88") is None
 
 
 def test_an_older_minor_driver_runs_machine_code_but_not_ptx():
-    old = replace(H100, driver=(12, 2))
+    old = H100._replace(driver=(12, 2))
     assert _cuda.obstacle(old, BUILT, "12.8.93") is None
-    blackwell = replace(old, capability=(10, 0))
+    blackwell = old._replace(capability=(10, 0))
     assert "--cuda-arch sm_100" in _cuda.obstacle(blackwell, BUILT, "12.8.93")
     assert _cuda.obstacle(blackwell, [*BUILT, "sm_100"], "12.8.93") is None
 

@@ -106,7 +106,8 @@ def test_an_unsupported_platform_is_explained(folder, monkeypatch, function, ans
 
 
 def test_a_processor_without_avx2_gets_the_baseline_and_cannot_force_more(folder, monkeypatch):
-    monkeypatch.setattr(_targets, "_cpu_flags", list)
+    bare = _targets.this_machine()._replace(features=frozenset())
+    monkeypatch.setattr(_targets, "this_machine", lambda: bare)
     monkeypatch.setenv("LONGATTN_CPU_TARGET", "avx2")
     assert "avx2: " in refusal()
     monkeypatch.delenv("LONGATTN_CPU_TARGET")

@@ -3,6 +3,7 @@
 import platform
 
 import pytest
+import torch
 
 from longattn._spec.targets import CPU_TARGETS, EXTENSIONS
 from longattn.runtime import _targets
@@ -73,7 +74,9 @@ def test_an_unsupported_machine_gets_nothing(machine, word):
 @pytest.mark.parametrize(
     ("capability", "chosen"), [("AVX512", "avx512"), ("AVX2", "avx2"), ("DEFAULT", "sse2")]
 )
-def test_a_simulated_processor_overrules_proc_cpuinfo(monkeypatch, capability, chosen):
-    monkeypatch.setattr(_targets, "_cpu_flags", lambda: list(FEATURES["avx512"]))
+def test_a_simulated_processor_overrules_proc_cpuinfo(monkeypatch, tmp_path, capability, chosen):
+    (cpuinfo := tmp_path / "cpuinfo").write_text(f"fpu: yes\nflags: {' '.join(FEATURES['avx512'])}")
+    monkeypatch.setattr(_targets, "Path", lambda name: cpuinfo)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    assert choose(_targets.this_machine(capability), ALL).target == chosen
+    assert choose(_targets.this_machine(), ALL).target == chosen

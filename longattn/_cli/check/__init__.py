@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _build(options: argparse.Namespace, folder: Path) -> Path:
     """Build the package that the user would ship, and return the folder of its libraries."""
-    machine = _targets.this_machine(torch.backends.cpu.get_cpu_capability())
+    machine = _targets.this_machine()
     choices = {each.name: _targets.choose(machine, [each.name]) for each in CPU_TARGETS}
     for name in set(options.target) - {CUDA}:
         if not choices[name].target:

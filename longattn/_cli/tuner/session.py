@@ -81,7 +81,7 @@ def _target(requested: str | None) -> str:
         if not torch.cuda.is_available():
             raise ValueError("Tuning for CUDA needs a GPU, and torch finds none.")
         return CUDA
-    machine = _targets.this_machine(torch.backends.cpu.get_cpu_capability())
+    machine = _targets.this_machine()
     choice = _targets.choose(machine, [target.name for target in CPU_TARGETS], requested)
     if choice.target is None:
         name = requested or CPU_TARGETS[-1].name

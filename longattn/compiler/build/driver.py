@@ -1,15 +1,16 @@
 """The build driver: kernel generators, to objects, to one library per target, to a manifest."""
 
+import json
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from longattn._spec.abi import ABI
-from longattn._spec.manifest import MANIFEST_FILE, Library, Manifest
+from longattn._spec.manifest import MANIFEST_FILE, MANIFEST_FORMAT, Library, Manifest
 from longattn._version import __version__
 from longattn.compiler.build.cache import Cache, make_key, sha256, write_atomically
 from longattn.compiler.build.errors import BuildError
@@ -65,7 +66,8 @@ def build(
     kernels = [job.kernel for job in jobs]
     interfaces = {each.name: each.interface for each in kernels if each.interface is not None}
     manifest = Manifest(__version__, abi, libraries, toolchain, dict(tuning or {}), interfaces)
-    return {**files, MANIFEST_FILE: manifest.to_json().encode()}
+    text = json.dumps({"format": MANIFEST_FORMAT, **asdict(manifest)}, indent=1, sort_keys=True)
+    return {**files, MANIFEST_FILE: f"{text}\n".encode()}
 
 
 def write_folder(files: Mapping[str, bytes], folder: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from longattn._spec.manifest import MANIFEST_FILE, Manifest
+from longattn._spec.needs import NEEDS
 from longattn._spec.targets import CUDA
 from longattn.compiler.build import driver, metadata
 from longattn.compiler.build.cache import write_atomically
@@ -14,8 +15,8 @@ from longattn.compiler.build.sources import PACKAGE
 #: A package holds its own runtime, so this number need not follow longattn's kernels.
 ABI = 1
 
-_SPEC = ("__init__.py", "manifest.py", "targets.py")
-_OWNER, _CUDA_CHECKS = "runtime/_owner.py", "runtime/_cuda.py"
+_SPEC = ("__init__.py", "manifest.py")
+_OWNER = "runtime/_owner.py"
 _MARK = '"""Compiled kernels, and longattn\'s runtime (Apache-2.0). Do not edit: build again.'
 _FRONT = f'''{_MARK}
 
@@ -34,6 +35,9 @@ ABI = {abi}
 FOLDER_VARIABLE = ""
 REINSTALL = f"Reinstall {{NAME}}, or build it again."
 ADD_CUDA = "Build it again with --cuda."
+CUDA = {cuda!r}
+NEEDS = {{
+{needs}}}
 '''
 
 
@@ -59,11 +63,11 @@ def write(kernels: Mapping[str, bytes], folder: Path) -> None:
     copied = [*(PACKAGE / "runtime").glob("*.py"), *(PACKAGE / "_spec" / each for each in _SPEC)]
     files = {"__init__.py": _FRONT.encode()}
     files |= {path.relative_to(PACKAGE).as_posix(): path.read_bytes() for path in copied}
-    files[_OWNER] = _OWNER_TEXT.format(version=manifest.version, abi=manifest.abi).encode()
+    needs = "".join(f"    {name!r}: {row!r},\n" for name, row in NEEDS.items())
+    owner = _OWNER_TEXT.format(version=manifest.version, abi=manifest.abi, cuda=CUDA, needs=needs)
+    files[_OWNER] = owner.encode()
     if any(library.target == CUDA for library in manifest.libraries):
         files[metadata.CUDA_LICENSE_FILE] = metadata.cuda_license()
-    else:
-        del files[_CUDA_CHECKS]
     for name, data in files.items():
         write_atomically(folder / name, data)
     for path in (

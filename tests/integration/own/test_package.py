@@ -1,6 +1,7 @@
 """The example project, built and used from a folder outside the checkout."""
 
 import importlib
+import random
 import shutil
 import sys
 
@@ -11,6 +12,7 @@ from support.targets import runnable_targets
 
 from longattn.compat.longformer import diagonaled_mm
 from longattn.compat.pyraformer import graph_mm
+from longattn.runtime import _call
 
 BUILD = ("-m", "longattn.compiler", "package", f"--target={runnable_targets()[0]}")
 EXAMPLE = ("--kernel=banded.py", "--kernel=graph.py", "--output=myops/_kernels")
@@ -122,6 +124,7 @@ def test_the_runtime_is_longattns_own_and_small(project):
     code = {k: v for k, v in files(project / "others").items() if k.endswith(".py")}
     own = {name for name in code if code[name] != (CHECKOUT / "longattn" / name).read_bytes()}
     assert own == {"__init__.py", "runtime/_owner.py"}
+    assert "runtime/_cuda.py" in code  # A package with CUDA has the same files.
     assert sum(text.count(b"\n") for text in code.values()) < 500
 
 
@@ -196,7 +199,39 @@ def test_a_wrong_argument_is_named(packages, change, error, message):
         packages[1].kernel("convolution")(*change(*arguments))
 
 
-def test_outputs_that_overlap_are_refused(packages):
-    y = torch.empty(4, 4)
-    with pytest.raises(ValueError, match="top and y overlap"):
-        packages[1].kernel("centred")(torch.ones(4, 4), y[2, 2], y)
+@pytest.mark.parametrize(
+    ("views", "message"),
+    [
+        (lambda frame: (frame[2, 2], frame[:4]), "top and y overlap"),
+        (lambda frame: (frame[2, 2], frame[:4].T), "top and y overlap"),
+        (lambda frame: (frame[6, 3], frame[::2]), "top and y overlap"),
+        (lambda frame: (frame[7, 0], frame[0].expand(4, 4)), "y overlaps itself"),
+        (lambda frame: (frame[7, 1], frame[:7, 0].unfold(0, 4, 1)), "y overlaps itself"),
+    ],
+)
+def test_outputs_that_overlap_are_refused_and_left_as_they_were(packages, views, message):
+    frame = torch.zeros(8, 4)
+    with pytest.raises(ValueError, match=message):
+        packages[1].kernel("centred")(torch.randn(4, 4), *views(frame))
+    assert not frame.any()
+
+
+def test_outputs_may_interleave(packages):
+    x, frame = torch.randn(4, 4), torch.zeros(8, 4)
+    packages[1].kernel("centred")(x, frame[3, 1], frame[::2])
+    torch.testing.assert_close(frame[::2], centred(x))
+    torch.testing.assert_close(frame[3, 1], (x - x.mean(0)).tanh().max())
+
+
+def test_an_overlap_is_found_exactly_whatever_the_strides():
+    memory, draw = torch.empty(800, dtype=torch.uint8), random.Random(0)
+    for _ in range(1000):
+        views, addresses = [], []
+        for dtype in draw.choices([torch.int8, torch.half, torch.float], k=draw.randint(1, 2)):
+            rank = draw.randint(0, 3)
+            sizes, strides = draw.choices(range(4), k=rank), draw.choices(range(12), k=rank)
+            layout = sizes, strides, draw.randrange(30)
+            views.append(memory.view(dtype).as_strided(*layout))
+            places = torch.arange(800).view(-1, dtype.itemsize)
+            addresses += places[torch.arange(200).as_strided(*layout)].flatten().tolist()
+        assert _call._overlap(*views) == (len(set(addresses)) < len(addresses))

@@ -9,7 +9,7 @@ from longattn import runtime
 from longattn._spec.signatures import Signature
 from longattn.ops._backends.cpu._tensors import FLOAT32
 from longattn.ops._backends.launch import Arguments, name_and_absent
-from longattn.runtime._ffi import import_ffi
+from longattn.runtime._loader import import_ffi
 
 
 class Replay:
