@@ -323,6 +323,17 @@ def test_a_compiled_step_follows_its_lengths_and_checks_them():
         step(q, *copies, k, v, cache_seqlens=ints(48, 0, 0), **given)
 
 
+def test_an_additive_mask_is_not_read_inside_out():
+    with pytest.raises(ValueError, match=r"1 for a token.*got -10000.0 at \[0, 2\]"):
+        bert_padding.unpad_input(torch.ones(1, 3, 4), torch.tensor([[0, 0, -1e4]]))
+
+
+def test_none_is_an_unbounded_side():
+    inputs = torch.randn(3, 1, 20, 2, 8)
+    got = fa.flash_attn_func(*inputs, window_size=(None, 3))
+    close([got[0]], dense(0, *inputs[:, 0], {"window_size": (-1, 3)})[:1])
+
+
 def test_padding_is_removed_and_restored():
     x, mask = torch.randn(2, 3, 4), ints([0, 1, 1], [1, 0, 0])
     tokens, indices, bounds, longest, used = bert_padding.unpad_input(x, mask)

@@ -53,7 +53,9 @@ class Scoring(NamedTuple):
                 f"window_size must be a pair, (left, right), got {window_size!r}. "
                 "Use -1 for an unbounded side."
             )
-        sides = (_checks.integer("A side of window_size", side) for side in window_size)
+        sides = (
+            -1 if x is None else _checks.integer("A side of window_size", x) for x in window_size
+        )
         left, right = (MAX_LENGTH if side < 0 else min(side, MAX_LENGTH) for side in sides)
         cap = None if softcap is None or softcap <= 0 else softcap
         return cls(left, 0 if causal else right, scale, cap, slopes, dropout_p)

@@ -110,8 +110,7 @@ def _scoring(
             "On the CPU, this operator takes what varlen_attn passes: packed sequences, with no "
             "dropout or ALiBi. For those, call the functions of longattn.compat.flash_attn."
         )
-    window = [-1 if side is None else side for side in (window_size_left, window_size_right)]
-    return Scoring.of(0.0, scale, is_causal, window)
+    return Scoring.of(0.0, scale, is_causal, (window_size_left, window_size_right))
 
 
 def _call(sequences: Sequences, scoring: Scoring, *tensors: Tensor) -> tuple[Call, Any]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from longattn import _checks
+from longattn.compat.flash_attn._arguments import require
 
 __all__ = ["index_first_axis", "pad_input", "unpad_input"]
 
@@ -23,6 +24,8 @@ def unpad_input(
     """
     shape = tuple(hidden_states.shape[:2])
     _checks.companion("attention_mask", attention_mask, hidden_states, "(batch, length)", shape)
+    rule = "attention_mask must be 1 for a token and 0 for padding (if additive, pass mask == 0)"
+    require(attention_mask >= 0, rule, attention_mask)
     used = attention_mask.bool()
     kept = used if unused_mask is None else used | unused_mask.bool()
     indices, lengths = kept.flatten().nonzero()[:, 0], torch.nn.functional.pad(kept.sum(1), (1, 0))
