@@ -1,7 +1,7 @@
 # Build the kernels in longattn's toolchain, then test that very package where there is no compiler.
 #
-# Copy this file, and change the paths. Set the repository variable LONGATTN to longattn's git URL,
-# then `#` and a full commit hash: the same commit always gives the same package.
+# Copy this file, and change the paths. Set the repository variable LONGATTN to longattn's git URL
+# with its `.git`, then `#` and a full commit hash: the same commit always gives the same package.
 name: kernels
 
 on:
