@@ -28,13 +28,14 @@ def best_times(
             results[name] = step(models[name])
             times[name] = min(times[name], time.perf_counter() - start)
     actual, expected = results.values()
-    if not (error := (actual - expected).norm() / expected.norm()) <= 1e-3:
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 2 * torch.finfo(expected.dtype).eps
+    if not (error := (actual - expected).norm() / expected.norm()) <= tolerance:
         raise AssertionError(f"The patched model differs from stock by {error:.1e} of the norm.")
     return times
 
 
-def training_step(model: Any, ids: torch.Tensor) -> torch.Tensor:
+def training_step(model: Any, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """Run forward and backward, and return the gradient of the embeddings."""
     model.zero_grad()
-    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    model(input_ids=ids, labels=labels, use_cache=False).loss.backward()
     return model.get_input_embeddings().weight.grad

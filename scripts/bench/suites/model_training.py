@@ -12,26 +12,29 @@ from suites._models import best_times, training_step, twins
 
 #: google/bigbird-roberta-base's layers, which are the defaults. Dropout would differ.
 BIGBIRD = {"num_hidden_layers": 2, "hidden_dropout_prob": 0.0}
-#: DeepSeek V3.2's heads, latents and 2048 picks. It has 64 times as many heads, 32 times as many
-#: in its indexer, and 32 times the width: stock needs over a gigabyte for each head here.
-TOP_K = {"hidden_size": 224, "intermediate_size": 576, "q_lora_rank": 48, "num_hidden_layers": 1}
+#: A 64th of a DeepSeek V3.2 layer, since stock needs over a gigabyte for each head: 2 of its heads,
+#: with their latents and 2048 picks, and as many weights for each head as it has, 4.7 million.
+TOP_K = {"hidden_size": 896, "intermediate_size": 2944, "q_lora_rank": 192, "num_hidden_layers": 1}
 TOP_K |= {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 2}
 
 
 def run(quick: bool) -> Iterator[Figure]:
     narrow = {"hidden_size": 96, "intermediate_size": 96} if quick else {}
     config: Any = transformers.BigBirdConfig.from_dict(BIGBIRD | narrow | {"vocab_size": 1000})
-    bigbird = twins(transformers.BigBirdForMaskedLM(config).train(), "stock")
-    yield race("BigBird-base, 2 layers", bigbird, 1024 if quick else 4096, 2)
+    ids = torch.randint(3, 1000, (1, 1024 if quick else 4096))
+    for dtype in "float32", "bfloat16":  # Stock fails under autocast.
+        stock: Any = transformers.BigBirdForSequenceClassification._from_config(config, dtype=dtype)
+        case = f"BigBird-base as a classifier, 2 layers, {dtype}"
+        yield race(case, twins(stock.train(), "stock"), ids, torch.tensor([1]))
 
     sizes = TOP_K | narrow | {"vocab_size": 1000} | ({"index_topk": 64} if quick else {})
     config = transformers.DeepseekV32Config.from_dict(sizes)
     stock = transformers.DeepseekV32ForCausalLM._from_config(config, attn_implementation="sdpa")
-    case = f"A DeepSeek V3.2 layer of 2 heads, top {config.index_topk}"
-    yield race(case, twins(stock.train(), "sdpa"), 256 if quick else 8192, 2)
+    case = f"A 64th of a DeepSeek V3.2 layer, top {config.index_topk}"
+    ids = torch.randint(3, 1000, (1, 256 if quick else 8192))
+    yield race(case, twins(stock.train(), "sdpa"), ids, ids)
 
 
-def race(case: str, models: dict[str, Any], length: int, rounds: int) -> Figure:
-    step = functools.partial(training_step, ids=torch.randint(3, 1000, (1, length)))
-    times = best_times(models, step, rounds)
-    return speedup(f"{case}, training step at {length} tokens", times, at_least=1.5)
+def race(case: str, models: dict[str, Any], ids: torch.Tensor, labels: torch.Tensor) -> Figure:
+    times = best_times(models, functools.partial(training_step, ids=ids, labels=labels), 3)
+    return speedup(f"{case}, training step at {ids.shape[1]} tokens", times, at_least=1.5)
