@@ -20,8 +20,10 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
 from longattn.hf._attention import attention_forward as _attention_forward
 from longattn.hf._mask import build_mask as _build_mask
 from longattn.hf._patch import patch
+from longattn.hf._tables import register as _register
 
 __all__ = ["patch"]
 
 transformers.AttentionInterface.register("longattn", _attention_forward)
 transformers.AttentionMaskInterface.register("longattn", _build_mask)
+_register("longattn")

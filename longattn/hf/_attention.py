@@ -1,7 +1,7 @@
 """The attention function: turn a model's call into one of `longattn.attention`."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -10,6 +10,7 @@ from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
 from longattn.hf._parts import Part, both_ids
+from longattn.hf._picks import Picks, are_few
 from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._tracing import frozen, recheck
 
@@ -51,20 +52,12 @@ _INERT_KEYWORDS = _TOKENIZER_OUTPUTS | frozenset(
 )
 
 
-class Selection(NamedTuple):
-    """Stands for the mask in a patched layer that picks its keys."""
-
-    pattern: longattn.Select
-    key_mask: torch.Tensor | None = None
-    q_offset: torch.Tensor | None = None
-
-
 def attention_forward(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Mask | Selection | torch.Tensor | None,
+    attention_mask: Mask | Picks | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -88,7 +81,7 @@ def attention_forward(
     """
     _check_options(module, query, value, output_attentions, others)
     mask, bias, bounds = attention_mask, position_bias, (cu_seq_lens_q, cu_seq_lens_k)
-    if block_indices is not None and not isinstance(mask, Selection):
+    if block_indices is not None and not isinstance(mask, Picks):
         raise refusal(
             f"block_indices from {type(module).__name__}, which come without the padding",
             "Call longattn.hf.patch(model).",
@@ -98,23 +91,23 @@ def attention_forward(
     if isinstance(mask, torch.Tensor):
         added = _as_bias(mask, query)
         bias, mask = added if bias is None else bias + added, _unmasked(query, key)
-        if indices is not None:  # The mask was made from them, and they spare its other keys.
-            mask = Selection(longattn.Select(indices[:, None]))
-    elif indices is not None and not isinstance(mask, Selection):
+        if indices is not None and are_few(indices, key.shape[2]):  # The mask was made from them.
+            mask = Picks(longattn.Select(indices[:, None]))
+    elif indices is not None and not isinstance(mask, Picks):
         raise refusal(f"indices without their mask, passed to {type(module).__name__}")
     elif mask is None:
         _check_not_causal(module, query, is_causal)
         mask = _unmasked(query, key)
 
-    calls: list[dict[str, Any]]
-    if isinstance(mask, Selection):  # Its indexer has kept documents apart.
-        calls = [{"pattern": mask.pattern, "key_mask": mask.key_mask, "q_offset": mask.q_offset}]
+    options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "bias": bias}
+    options["return_lse"] = True
+    if isinstance(mask, Picks):
+        found = [mask.attend(query, key, value, sinks=s_aux, **options)]
     else:
         mask = _fitted(mask, query, key)
         calls = [_call(mask, n, bounds, query, key) for n in range(len(mask.parts))]
-    calls[0]["sinks"] = s_aux
-    options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "bias": bias}
-    found = [longattn.attention(query, key, value, **x, **options, return_lse=True) for x in calls]
+        calls[0]["sinks"] = s_aux
+        found = [longattn.attention(query, key, value, **x, **options) for x in calls]
     output, lse = found[0] if len(found) == 1 else longattn.merge(*zip(*found, strict=True))
     if sinks is not None:
         output = (output * torch.sigmoid(lse[..., None] - sinks)).to(output.dtype)
@@ -142,7 +135,7 @@ def _check_options(
     if query.shape[3] > MAX_HEAD_SIZE or value.shape[3] > MAX_HEAD_SIZE:
         raise refusal(f"heads wider than {MAX_HEAD_SIZE}, as those of {type(module).__name__} are")
     if query.dtype == torch.float64:
-        raise refusal("float64")
+        raise refusal("float64", "Call model.float(), or load the model without longattn.")
 
 
 def _check_not_causal(module: torch.nn.Module, query: torch.Tensor, is_causal: bool | None) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import longattn
 from longattn.hf._classes import derived, unless_weights_are_wanted
+from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._tracing import frozen
 
 #: At these lengths stock follows the plan of the paper.
@@ -48,7 +49,10 @@ def _forward(
     length = operator.index(frozen(hidden_states.shape[1], "the length"))
     plan = length, size, heads, self.num_random_blocks, self.max_seqlen, self.training, self.seed
     rows, copied = _blocks(type(self).__module__, type(self).__name__, *plan)
-    table = torch.tensor(rows, device="cpu").to(hidden_states.device, non_blocking=True)
+    if way_down(hidden_states) == DISPATCHED:
+        table = torch.tensor(rows, device=hidden_states.device)
+    else:
+        table = _kept_table(rows, hidden_states.device)
 
     def with_copies(tokens: Tensor) -> Tensor:
         copies = [tokens[:, n * size : (n + 1) * size] for n in copied]
@@ -74,6 +78,13 @@ def _forward(
     )
     out = torch.cat([x.transpose(1, 2) for x in (ends[:, :, :size], middle, ends[:, :, size:])], 1)
     return out.flatten(2) * from_mask[:, 0].to(out.dtype), None
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _kept_table(rows: Any, device: torch.device) -> Tensor:
+    """A copy to a GPU waits for it, so only the first pass at a length makes one."""
+    return torch.tensor(rows, device=device)
 
 
 @torch.compiler.assume_constant_result

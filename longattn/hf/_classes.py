@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -59,11 +59,20 @@ def _other_release(function: Any, what: str) -> ImportError:
 
 
 def check_own_forward(module: torch.nn.Module) -> None:
-    if "forward" in vars(module):
+    """`device_map` and offloading wrap the class's forward, and keep it as `_old_forward`."""
+    if "forward" not in vars(module):
+        return
+    if getattr(vars(module).get("_old_forward"), "__func__", None) is not type(module).forward:
         raise ValueError(
-            f"patch cannot change a {type(module).__name__} whose forward has been replaced, as "
-            "device_map and offloading do. Patch the model first, then dispatch it."
+            f"patch cannot change a {type(module).__name__} whose forward has been replaced. "
+            "Call patch before whatever replaces it."
         )
+
+
+def change_class(module: torch.nn.Module, new_class: type[torch.nn.Module]) -> None:
+    module.__class__ = new_class
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = MethodType(new_class.forward, module)
 
 
 def subclass_error(subclass: type) -> TypeError:
@@ -75,9 +84,11 @@ def subclass_error(subclass: type) -> TypeError:
 
 def unless_weights_are_wanted(original: Any, forward: Any) -> Any:
     """Return `forward`, with stock's for `output_attentions=True`: no name leads back to that."""
+    from transformers.utils.output_capturing import _active_collector  # It has read the config.
 
     def either(self: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
-        chosen = original.forward if options.get("output_attentions") else forward
-        return chosen(self, *arguments, **options)
+        collected = None if torch.compiler.is_compiling() else _active_collector.get()
+        wanted = options.get("output_attentions") or "attentions" in (collected or ())
+        return (original.forward if wanted else forward)(self, *arguments, **options)
 
     return either

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 import longattn
-from longattn.hf._attention import Selection, attention_forward
+from longattn.hf._attention import attention_forward
 from longattn.hf._classes import with_helpers
 from longattn.hf._errors import refusal
+from longattn.hf._picks import Picks
 
 _MASK_BUILDER = "build_attention_mask_from_topk"
 _SELECTORS = "select_indexer_tokens", "select_compression_indices"
@@ -36,17 +37,17 @@ def methods(original: Any) -> dict[str, Any]:
     # Kolibri's indexer edits its scores, and runs as it is.
     if "Indexer" in original.__name__ and "matmul" in names and "masked_fill" not in names:
         for name in set(_SELECTORS) & set(names):
-            selector = functools.partial(_select, forward.__globals__[name])
+            stock = forward.__globals__[name]
+            quick = with_helpers(stock, {"select_topk_indices": _best, "torch": _TORCH})
+            selector = functools.partial(_select, stock, quick)
             helpers = {name: selector, "torch": _TORCH}
             return {"forward": with_helpers(original.forward, helpers)}
     return {}
 
 
 def _without_mask(stock: Any) -> Any:
-    def select(
-        config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int
-    ) -> Selection:
-        return Selection(longattn.Select(topk_indices[:, None]))
+    def select(config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Picks:
+        return Picks(longattn.Select(topk_indices[:, None]))
 
     changed = with_helpers(stock, {_MASK_BUILDER: select})
 
@@ -84,8 +85,8 @@ def _attend_to_blocks(
     places = torch.arange(key.shape[2], device=key.device) - counts[:, :1]
     real = counts.diff().gather(1, places.clamp(max=counts.shape[1] - 2)) > 0
     pattern = longattn.Select(options["block_indices"], (1, layer.indexer.block_size), causal=True)
-    selection = Selection(pattern, real, options["cache_position"][:1].expand(query.shape[0]))
-    return attention_forward(layer, query, key, value, selection, **options)
+    picks = Picks(pattern, real, options["cache_position"][:1].expand(query.shape[0]))
+    return attention_forward(layer, query, key, value, picks, **options)
 
 
 def _check_packing(layer: Any, options: dict[str, Any]) -> None:
@@ -148,11 +149,28 @@ def _matmul(left: Tensor, right: Any) -> Any:
     return _Scores(product, (*left.shape[:3], right.shape[3]))
 
 
-_TORCH = SimpleNamespace(**{**vars(torch), "matmul": _matmul})
+def _best(scores: Tensor, budget: int) -> Tensor:
+    """Pick as stock does, but leave the picks unsorted: attention takes them in any order."""
+    top, picks = scores.topk(min(budget, scores.shape[-1]), sorted=False)
+    return picks.masked_fill_(top == -math.inf, -1)
 
 
-def _select(stock: Any, scores: Any, counts: Tensor, budget: int, **options: Any) -> Tensor:
-    """Call `stock` on a few queries at a time. The last of `counts` are those of the queries."""
+def _searchsorted(counts: Tensor, ranks: Tensor, **options: Any) -> Tensor:
+    """Search once for each rank from -1 up, if there are fewer of them than picks."""
+    width = counts.shape[1]
+    if ranks.shape[1] <= width:
+        return torch.searchsorted(counts, ranks, **options)
+    each = torch.arange(-1, width, device=counts.device).repeat(len(counts), 1)
+    return torch.searchsorted(counts, each, **options).gather(1, ranks + 1)
+
+
+_TORCH = SimpleNamespace(**{**vars(torch), "matmul": _matmul, "searchsorted": _searchsorted})
+
+
+def _select(
+    stock: Any, quick: Any, scores: Any, counts: Tensor, budget: int, **options: Any
+) -> Tensor:
+    """Call `quick` on a few queries at a time. The last of `counts` are those of the queries."""
     if isinstance(scores, Tensor):
         return stock(scores, counts, budget, **options)
     batch, queries, heads, keys = scores.shape
@@ -171,7 +189,7 @@ def _select(stock: Any, scores: Any, counts: Tensor, budget: int, **options: Any
         part = torch.nn.functional.pad(part, (0, keys - past), value=-math.inf)
         if counts.dim() == 1:
             part.masked_fill_(each < starts[:, rows], -math.inf)
-        found = stock(part, counts[..., : earlier + end].contiguous(), budget, **options)
+        found = quick(part, counts[..., : earlier + end].contiguous(), budget, **options)
         picks = found.new_empty((batch, queries, found.shape[2])) if picks is None else picks
         picks[:, rows] = found
     assert picks is not None

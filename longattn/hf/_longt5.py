@@ -1,5 +1,6 @@
 """LongT5's encoder: a window, and in its transient-global form also a sum of each block."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -24,7 +25,7 @@ def _local(
 ) -> tuple[Tensor, Any]:
     """`mask` is (batch, 1, blocks, block, 3 * block). Layers pass their table of biases on."""
     if position_bias is None and self.has_relative_attention_bias:
-        position_bias = _table(self, self.relative_attention_bias)
+        position_bias = _table(self, self.relative_attention_bias, hidden_states.device)
     real = mask[:, 0].diagonal(self.block_len, 2, 3).flatten(1)[:, : hidden_states.shape[1]]
     query = _heads(self, self.q(hidden_states))
     window = longattn.Window(self.local_radius, self.local_radius)
@@ -38,14 +39,16 @@ def _transient(
     batch, length, width = hidden_states.shape
     if position_bias is None and self.has_relative_attention_bias:
         embeddings = self.relative_attention_bias, self.global_relative_attention_bias
-        position_bias = torch.stack([_table(self, x) for x in embeddings])
+        position_bias = torch.stack([_table(self, x, hidden_states.device) for x in embeddings])
     tables = (None, None) if position_bias is None else position_bias.unbind()
     mask = torch.ones(batch, length, device=hidden_states.device) if mask is None else mask
     query = _heads(self, self.q(hidden_states))
     window = longattn.Window(self.local_radius, self.local_radius)
     near = _attend(self, query, hidden_states, window, tables[0], mask != 0)
 
-    blocks, is_filled = self._blocks(mask, self.global_block_size)
+    # Stock would make tensors on the host, and wait for their copies. Dynamo takes no such context.
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else mask.device:
+        blocks, is_filled = self._blocks(mask, self.global_block_size)
     count = is_filled.shape[1]
     slots = blocks.long().where(blocks >= 0, count)[..., None].expand(-1, -1, width)
     sums = hidden_states.new_zeros((batch, count + 1, width), dtype=torch.float32)
@@ -63,11 +66,11 @@ def _heads(self: Any, states: Tensor) -> Tensor:
     return states.unflatten(2, (self.n_heads, self.key_value_proj_dim)).transpose(1, 2)
 
 
-def _table(self: Any, embedding: torch.nn.Embedding) -> Tensor:
+def _table(self: Any, embedding: torch.nn.Embedding, device: torch.device) -> Tensor:
     """Return (heads, distances), as far to each side as the buckets differ."""
     buckets, farthest = self.relative_attention_num_buckets, self.relative_attention_max_distance
     reach = max(buckets, farthest)
-    distances = torch.arange(-reach, reach + 1, device=embedding.weight.device)
+    distances = torch.arange(-reach, reach + 1, device=device)
     return embedding(self._relative_position_bucket(distances, True, buckets, farthest)).T
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch.nn import Module
 from transformers import PreTrainedConfig
 
-from longattn.hf._classes import check_own_forward, derived, subclass_error
+from longattn.hf._classes import change_class, check_own_forward, derived, subclass_error
 
 Model = TypeVar("Model", bound=Module)
 
@@ -55,7 +55,7 @@ def patch(model: Model) -> Model:
     layers = list(_layers(model, None, classes))
     _check_served(model, layers)
     for module, new_class in classes.items():
-        module.__class__ = new_class
+        change_class(module, new_class)
     for part in _outermost_models(model):
         # These build their masks from the name, and their own code reads them.
         if not any(_folder(module) in _LONGFORMERS for module in part.modules()):
@@ -95,7 +95,7 @@ def _layers(module: Module, config: Any, classes: dict[Module, type]) -> Iterato
     inner = [layer for child in module.children() for layer in _layers(child, config, classes)]
     yield from inner
     kind = classes.get(module, type(module))
-    is_attention = "Attention" in kind.__name__ and not inner
+    is_attention = bool(re.search("Attention(?!Output)", kind.__name__)) and not inner
     is_patched = hasattr(kind, "_on_longattn") or kind.__module__.startswith("longattn.hf")
     if _uses_the_interface(kind) or (is_attention and is_patched):
         yield _Layer(module, config, True)
@@ -126,14 +126,14 @@ def _check_served(model: Module, layers: list[_Layer]) -> None:
     ours = [layer for layer in layers if layer.is_ours]
     left = [layer for layer in layers if not layer.is_ours]
     # A text model's own attention counts too: its mask may have blocks, as Git's has.
-    main = [config.get_text_config() for x in _outermost_models(model) if (config := _config(x))]
+    main = [getattr(x.config, "text_config", x.config) for x in _outermost_models(model)]
     main = [config for config in main if not any(config is layer.config for layer in ours)]
     sparse_left = [x for x in left if _is_sparse(x.config) or any(x.config is c for c in main)]
     if ours and (not sparse_left or any(_is_sparse(layer.config) for layer in ours)):
         return
     names = sorted({type(layer.module).__name__ for layer in sparse_left or left})
     reason = (
-        f"{', '.join(names)} has attention code of its own, which patch does not replace"
+        f"it has attention code of its own, which patch does not replace ({', '.join(names)})"
         if names
         else "it has no attention layer of transformers"
     )

@@ -15,6 +15,7 @@ from torch import Tensor
 
 import longattn
 import longattn.hf
+from longattn.hf import _picks
 
 EQUAL, WRONG, REFUSED, FAILED, UNTESTED = "equal", "wrong", "refused", "failed", "untested"
 #: Relative to a tensor's largest entry.
@@ -54,15 +55,17 @@ def judge_model(eager: Any, inputs: dict[str, Any] | None = None) -> Verdict:
         except Exception as error:  # Not every model packs, or has a static cache.
             left_out.append(_brief(error))
             continue
-        with mock.patch.object(longattn, "attention", wraps=longattn.attention) as calls:
-            try:
-                actual = run(ours)
-            except Exception as error:
-                return Verdict(FAILED, f"{case}: {_brief(error)}")
-        if difference := _difference(actual, expected):
-            return Verdict(WRONG, f"{case}: {difference}")
-        forms |= {_form(*call.args[3:], **call.kwargs) for call in calls.call_args_list}
-        passed.append(case if calls.call_count else f"{case} (by stock's code)")
+        try:
+            actual, used = _watched(run, ours, keys_per_pick=0)
+            # At short lengths picks are masked and not gathered, so both ways are tried.
+            again = [_watched(run, ours, LENGTH)[0]] if "select" in used else []
+        except Exception as error:
+            return Verdict(FAILED, f"{case}: {_brief(error)}")
+        for results in actual, *again:
+            if difference := _difference(results, expected):
+                return Verdict(WRONG, f"{case}: {difference}")
+        forms |= used
+        passed.append(case if used else f"{case} (by stock's code)")
     if passed and not forms:
         return Verdict(FAILED, "patch took it, and no kernel ran")
     if not passed:
@@ -70,6 +73,17 @@ def judge_model(eager: Any, inputs: dict[str, Any] | None = None) -> Verdict:
     if forms == {""} and inputs is None:
         return Verdict(UNTESTED, "no sparse layer ran")
     return Verdict(EQUAL, ", ".join(passed), frozenset(forms - {""}))
+
+
+def _watched(
+    run: Callable[[Any], Results], model: Any, keys_per_pick: int
+) -> tuple[Results, set[str]]:
+    """Also return the forms that reached the kernels."""
+    with (
+        mock.patch.object(_picks, "_KEYS_PER_PICK", keys_per_pick),
+        mock.patch.object(longattn, "attention", wraps=longattn.attention) as calls,
+    ):
+        return run(model), {_form(*x.args[3:], **x.kwargs) for x in calls.call_args_list}
 
 
 def _cases(model: Any, inputs: Any) -> Iterator[tuple[str, Callable[[Any], Results]]]:

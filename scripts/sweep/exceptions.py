@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import randn
 
 #: The model or tower that has the sparse layers.
@@ -14,6 +15,9 @@ CLASSES = {
     "pi05": "PI05Model",
     "deepseek_ocr2": "DeepseekOcr2VisionEncoder",
     "diffusion_gemma": "DiffusionGemmaModel",
+    "dinat": "DinatEncoder",  # The model around it asks for natten.
+    "edgetam_video": "EdgeTamVideoPerceiverResampler",
+    "esmfold2": "EsmFold2InputEmbedder",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
@@ -36,6 +40,7 @@ CLASSES = {
     "rf_detr": "RfDetrDinov2Backbone",
     "sam2": "Sam2HieraDetModel",
     "sam3": "Sam3ViTModel",
+    "weathernext2": "WeatherNext2MeshEncoder",
 }
 
 _THREE_AXES = {
@@ -53,6 +58,7 @@ _GEMMA4 = {
 _CODEC = {"upsample_groups": 32, "num_filters": 4, "upsampling_ratios": [2, 2]}
 _EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 
+_ATOMS = {"num_spatial_rope_pairs_per_axis": 1, "num_uid_rope_pairs": 1}
 _ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 _ADAPTER = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 
@@ -87,7 +93,13 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "diffusion_gemma": {"text_config": _EXPERTS, "canvas_length": 9},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "edgetam_video": {"perceiver_resampler_num_latents_2d": 4},
     "esmc": {"num_key_value_heads": 4},
+    "esmfold2": {
+        "atom_encoder": _ATOMS,
+        "structure_head": {"diffusion_module": {"atom_encoder": _ATOMS | {"output_dim": 32}}},
+        "esmc_config": {"num_key_value_heads": 4},
+    },
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_unified": {"text_config": _GEMMA4},
     "glm5_next": {"index_kpool": 2, "qk_rope_head_dim": 0, "head_dim": 0},
@@ -134,6 +146,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "swin2sr": _SWIN,
     "swinv2": _SWIN,
     "unlimited_ocr": {"num_key_value_heads": 4},
+    "weathernext2": {"attention_bandwidth": 8},
     "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"]},
 }
 
@@ -167,7 +180,26 @@ def _drafting() -> dict[str, Any]:
     return inputs | {"shared_kv_states": shared, "attention_mask": _real(20).flip(1)}
 
 
+def _folding() -> dict[str, Any]:
+    """Eight residues of five atoms each."""
+    owners = (torch.arange(40) // 5).expand(2, -1)
+    features = randn(2, 40, 3), randn(2, 40), _real(40).bool(), randn(2, 40, 128), randn(2, 40, 256)
+    atoms = transformers.models.esmfold2.modeling_esmfold2.EsmFold2AtomInputs
+    inputs = {"atom_inputs": atoms(*features, owners, owners), "num_tokens": 8}
+    inputs |= {"res_type_one_hot": randn(2, 8, 33), "profile": randn(2, 8, 33)}
+    inputs |= {"deletion_mean": randn(2, 8), "token_bonds": randn(2, 8, 8, 1)}
+    names = "token_index", "residue_index", "asym_id", "sym_id", "entity_id"
+    return inputs | dict.fromkeys(names, owners[:, ::5])
+
+
 INPUTS: dict[str, Callable[[], dict[str, Any]]] = {
+    "edgetam_video": lambda: {"hidden_states": randn(1, 32, 8, 8)},
+    "esmfold2": _folding,
+    "weathernext2": lambda: {
+        "hidden_states": randn(2, 24, 32),
+        "attention_mask": torch.rand(3, 1, 8, 24) < 0.5,
+        "conditioning": randn(2, 32),
+    },
     "gemma4_assistant": _drafting,
     "liquid_codec": lambda: {"latents": randn(2, 48, 20)},
     "sam2": lambda: {"pixel_values": randn(1, 3, 256, 256)},

@@ -56,9 +56,14 @@ def build(name: str, **changes: Any) -> Any:
     """Return an eager model with random weights: of a model with several towers, that for text."""
     module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     kind = getattr(module, CLASSES[name]) if name in CLASSES else _main_class(module, name)
-    config = shrunk(kind.config_class(**DEFAULTS.get(name, {})), SETTINGS.get(name, {}) | changes)
+    config: Any = getattr(kind, "config_class", None) or transformers.CONFIG_MAPPING[name]
+    config = shrunk(config(**DEFAULTS.get(name, {})), SETTINGS.get(name, {}) | changes)
     torch.manual_seed(0)
-    model = kind._from_config(config, attn_implementation="eager").float().eval()
+    if issubclass(kind, transformers.PreTrainedModel):
+        model = kind._from_config(config, attn_implementation="eager").float().eval()
+    else:
+        config._attn_implementation = "eager"
+        model = kind(config).eval()
     with torch.no_grad():  # As initialised, softmaxes are uniform and some gates are shut.
         for parameter in model.parameters():
             is_scale = parameter.dim() == 1 and parameter.all()

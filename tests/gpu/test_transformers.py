@@ -1,10 +1,14 @@
 """Models of transformers on the device, against their own attention on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers as tf
 from support import models
 from support.models import assert_same, padded_batch, results
+
+from longattn.hf import _indexed, _mask
 
 #: The other layers, too, now add in another order.
 TOLERANCE = 1e-4
@@ -74,3 +78,38 @@ def test_ranges_picks_and_biases(name, device):
     if stock.config.is_encoder_decoder:
         batch["decoder_input_ids"] = models.tokens(2, 5)
     assert_same_step(ours, stock, batch, device)
+
+
+@pytest.mark.parametrize(
+    ("name", "length"),
+    [
+        *[(name, 33) for name in ("big_bird", "gemma3", "gpt_neo", "longt5", "minimax_m3_vl")],
+        *[(name, 33) for name in ("deepseek_v32", "pegasus_x", "t5gemma2")],
+        ("deepseek_v32", 32),  # Its picks are now masked, and not gathered.
+    ],
+)
+def test_no_mask_and_no_attention_layer_waits(name, length, device, no_waiting, monkeypatch):
+    """The rest of a model is stock's code, some of which does."""
+    monkeypatch.setattr(_indexed, "_SCORES_AT_ONCE", (1, 1))
+    model = models.tiny_patched_and_stock(name)[0].to(device)
+    batch = padded_batch([length, 18], "right")
+    if name == "gemma3":
+        batch["token_type_ids"] = (torch.arange(length) // 7 % 2).repeat(2, 1)
+    if model.config.is_encoder_decoder:
+        batch["decoder_input_ids"] = models.tokens(2, 5)
+    batch = moved(batch, device) | {"use_cache": False}
+    if name == "big_bird":  # Its blocks go to the device once for each length.
+        model(**batch)
+    layers = [x for x in model.modules() if type(x).__name__.endswith("Attention")]
+    layers = [x for x in layers if not set(x.children()) & set(layers)]
+    outputs = {}
+    for layer in layers:
+        layer.forward = no_waiting()(layer.forward)
+        layer.register_forward_hook(lambda layer, _, found: outputs.update({layer: found[0]}))
+    masks = {"longattn": no_waiting()(_mask.build_mask)}
+    with mock.patch.dict(tf.AttentionMaskInterface._global_mapping, masks):
+        model(**batch)
+    assert len(outputs) >= 2
+    with no_waiting():
+        for layer, output in outputs.items():
+            output.sum().backward(inputs=list(layer.parameters()), retain_graph=True)

@@ -1,5 +1,6 @@
 """A sample of the sweep, and what it does not try in the families that `patch` changes."""
 
+import functools
 import pickle
 import re
 from pathlib import Path
@@ -7,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from support import models
 from support.models import assert_same, padded_batch, results
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import longattn.hf
-from longattn.hf import _indexed
+from longattn.hf import _indexed, _parts, _picks
 
 SAMPLE = {
     "big_bird": {"select"},
@@ -50,7 +52,7 @@ def test_a_sample_of_the_sweep(name):
 
 def test_the_sweep_notices_a_wrong_window(monkeypatch):
     model, window = models.tiny("mistral"), longattn.Window
-    monkeypatch.setattr(longattn, "Window", lambda left, right: window(left + 1, right))
+    monkeypatch.setattr(_parts.Part, "pattern", lambda part, _: window(part.left + 1, part.right))
     assert models.sweep("compare").judge_model(model).outcome == "wrong"
 
 
@@ -103,6 +105,52 @@ def test_eager_attention_and_its_weights_can_be_had_back(name):
             torch.testing.assert_close(actual[field], expected[field])
 
 
+@pytest.mark.parametrize("name", ["big_bird", "pegasus_x"])
+def test_a_configuration_may_ask_for_the_weights(name):
+    pair = [models.tiny(name, output_attentions=True) for _ in range(2)]
+    longattn.hf.patch(pair[0])
+    pair = [x.base_model if name == "big_bird" else x.model.encoder for x in pair]
+    actual, expected = (model(**padded_batch((37, 22), "right")).attentions for model in pair)
+    assert len(expected) == 2
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "longformer", "longt5"])
+def test_a_model_that_has_been_dispatched_can_be_patched(name, launches):
+    ours, stock = models.tiny(name), models.tiny(name)
+    called = set()
+
+    def hooked(module, *arguments, **options):
+        called.add(module)
+        return module._old_forward(*arguments, **options)
+
+    for module in ours.modules():  # This is how accelerate serves `device_map`.
+        module._old_forward, module.forward = module.forward, functools.partial(hooked, module)
+    inputs, real = inputs_of(longattn.hf.patch(ours))
+    assert_same(results(ours, inputs, real), results(stock, inputs, real), 1e-4)
+    assert launches.count_of("backward")
+    assert {x for x in ours.modules() if "Attention" in type(x).__name__} <= called
+
+
+def test_gpt_neo_loads_by_name(launches, tmp_path):
+    stock = models.tiny("gpt_neo")
+    stock.save_pretrained(tmp_path)
+    ours = tf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="longattn")
+    inputs, real = inputs_of(ours)
+    assert_same(results(ours, inputs, real), results(stock, inputs, real), 1e-4)
+    assert launches.count_of("backward") == 2
+
+
+@pytest.mark.parametrize("name", ["deepseek_ocr2", "unlimited_ocr"])
+def test_a_model_with_a_tower_of_sam_loads_by_name(name):
+    models.tiny("mistral")
+    text = {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
+    config = tf.AutoConfig.for_model(name, text_config=text)
+    with torch.device("meta"):
+        model = tf.AutoModel.from_config(config, attn_implementation="longattn")
+    assert model.language_model.config._attn_implementation == "longattn"
+
+
 @pytest.mark.parametrize(
     ("length", "size", "random"), [(1024, 64, 3), (1024, 32, 2), (200, 8, 3), (64, 4, 2)]
 )
@@ -114,6 +162,14 @@ def test_bigbird_trains_with_stocks_random_blocks(length, size, random):
     actual = results(ours.train(), inputs, real)
     assert (np.random.get_state()[1] == state).all()
     assert_same(actual, results(stock.train(), inputs, real), 1e-4)
+
+
+def test_bigbird_learns_after_a_pass_in_inference_mode():
+    ours, stock = models.tiny_patched_and_stock("big_bird")
+    inputs, real = inputs_of(ours, (92, 22))
+    with torch.inference_mode():
+        ours(**inputs)
+    assert_same(results(ours, inputs, real), results(stock, inputs, real), 1e-4)
 
 
 def test_bigbird_stays_patched_after_a_short_input(launches):
@@ -140,6 +196,7 @@ def test_longt5_at_lengths_that_fill_no_block_or_pass_the_buckets(kind, lengths)
 @pytest.mark.parametrize("name", ["deepseek_v32", "qwen4"])
 def test_an_indexer_in_pieces_picks_what_stock_does(name, monkeypatch):
     monkeypatch.setattr(_indexed, "_SCORES_AT_ONCE", (1, 1))
+    monkeypatch.setattr(_picks, "_ENTRIES_AT_ONCE", (1, 1))
     ours, stock = models.tiny_patched_and_stock(name, layer_types=["indexed_attention"] * 2)
     assert models.sweep("compare").judge_model(stock).outcome == "equal"
     bounds = torch.tensor([0, 13, 14, 43, 60], dtype=torch.int32)
@@ -149,12 +206,29 @@ def test_an_indexer_in_pieces_picks_what_stock_does(name, monkeypatch):
     assert_same(results(ours, packed), results(stock, packed), 1e-4)
 
 
-def test_picked_keys_by_name_alone(launches):
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize(("length", "family"), [(32, "tiled"), (33, "gather")])
+def test_picks_are_gathered_only_among_many_keys(length, family, by_name, launches):
     ours, stock = (models.tiny("deepseek_v32") for _ in range(2))
-    ours.set_attn_implementation("longattn")
-    inputs, real = inputs_of(ours)
+    ours.set_attn_implementation("longattn") if by_name else longattn.hf.patch(ours)
+    inputs, real = inputs_of(ours, (length, 22))
     assert_same(results(ours, inputs, real), results(stock, inputs, real), 1e-4)
-    assert launches.count_of("gather")
+    assert launches.count_of("backward") == launches.count_of(f"{family}_backward") > 0
+
+
+def test_masked_picks_keep_no_mask_and_repeat_their_dropout(monkeypatch):
+    monkeypatch.setattr(_picks, "_ENTRIES_AT_ONCE", (1, 1))
+    query, key = torch.randn(2, 1, 1, 40, 4)
+    value = torch.eye(40)[None, None].requires_grad_()
+    select = longattn.Select(torch.randint(-1, 44, (1, 1, 40, 10), dtype=torch.int32))
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        options = {"bias": None, "dropout_p": 0.5, "return_lse": True}
+        weights, _ = _picks.Picks(select).attend(query, key, value, **options)
+    assert kept and not any(x.isinf().any() for x in kept)
+    assert weights.any() and not weights[~select.to_dense(40, 40)].any()
+    weights.backward(value.detach())
+    torch.testing.assert_close(value.grad, weights.mT)
 
 
 def test_picked_blocks_by_name_alone_ask_for_patch():

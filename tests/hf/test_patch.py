@@ -180,6 +180,14 @@ def test_subclass_keeps_its_own_forward(launches):
     assert launches
 
 
+def test_a_model_with_two_towers_of_text():
+    towers = {"text_encoder": "t5", "audio_encoder": "encodec", "decoder": "musicgen_decoder"}
+    config = tf.MusicgenConfig(**{k: tf.AutoConfig.for_model(x) for k, x in towers.items()})
+    with torch.device("meta"):
+        model = longattn.hf.patch(tf.MusicgenForConditionalGeneration(config))
+    assert model.decoder.config._attn_implementation == "longattn"
+
+
 def test_other_models_are_refused():
     with pytest.raises(TypeError, match=r"No sparse layer of Linear.*no attention layer"):
         longattn.hf.patch(torch.nn.Linear(2, 2))
