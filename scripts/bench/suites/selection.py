@@ -1,7 +1,9 @@
 """`Select` on 8192 tokens in float32, with the pattern made inside the clock."""
 
 import functools
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import limits
 import peers
@@ -18,7 +20,7 @@ SHAPES = {
     "MoBA's 4 blocks of 64 a query and head, 4 heads": (4, 4, 4, 4, 64),
     "DeepSeek's one row of 256 keys for 16 heads": (16, 1, 1, 256, 1),
 }
-GATHER, QUERIES_AT_ONCE = "torch gather", 64
+GATHER, QUERIES_AT_ONCE, SAMPLE = "torch gather", (16, 32, 64), 256
 
 
 def run(quick: bool) -> Iterator[Figure]:
@@ -27,16 +29,13 @@ def run(quick: bool) -> Iterator[Figure]:
         inputs = [torch.randn(1, n, length, 64) for n in (heads, key_heads, key_heads)]
         each = [torch.rand(length, length // block).topk(slots).indices for _ in range(rows)]
         index = torch.stack(each)[None]
-        attentions = {
-            OURS: functools.partial(ours, index=index, block=block),
-            GATHER: functools.partial(gathered, index=index, block=block),
-        }
         for backward in False, True:
+            attentions = {
+                OURS: functools.partial(ours, index=index, block=block),
+                GATHER: best_gather(inputs, index, block, backward),
+            }
             calls = {key: peers.as_call(x, inputs, backward) for key, x in attentions.items()}
-            if backward:  # Autograd would keep every gathered key: gigabytes.
-                del calls[GATHER]
-            else:
-                check_agreement(calls)
+            check_agreement(calls)
             causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
             if number == 0:
                 calls["dense causal SDPA"] = peers.as_call(causal, inputs, backward)
@@ -48,8 +47,7 @@ def run(quick: bool) -> Iterator[Figure]:
             if number == 0:
                 dense = {key: time for key, time in times.items() if key != GATHER}
                 yield speedup(f"{case}, against dense", dense, at_least=3 if backward else 4)
-            if not backward:
-                yield speedup(case, {key: times[key] for key in attentions})
+            yield speedup(case, {key: times[key] for key in attentions})
             reached = (14 if backward else 4) * 64 * heads * length * slots * block / times[OURS]
             detail = f"{reached / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s"
             yield amount(case, 100 * reached / peak, "% of peak", detail)
@@ -59,15 +57,63 @@ def ours(query: Tensor, key: Tensor, value: Tensor, index: Tensor, block: int) -
     return longattn.attention(query, key, value, longattn.Select(index, (1, block)))
 
 
-def gathered(query: Tensor, key: Tensor, value: Tensor, index: Tensor, block: int) -> Tensor:
-    """Copy a few queries' keys at a time, so that they stay in the caches. No entry repeats."""
+def best_gather(inputs: list[Tensor], index: Tensor, block: int, backward: bool) -> peers.Attention:
+    """Choose how many queries to take at once, by trying a sample of them."""
+
+    def make(count: int, table: Tensor = index[:, :, :SAMPLE]) -> peers.Attention:
+        return functools.partial(gathered, index=table, block=block, count=count)
+
+    sample = [inputs[0][:, :, :SAMPLE], *inputs[1:]]
+    return make(peers.best_block(make, QUERIES_AT_ONCE, sample, backward), index)
+
+
+def gathered(
+    query: Tensor, key: Tensor, value: Tensor, index: Tensor, block: int, count: int
+) -> Tensor:
+    """Copy `count` queries' keys at a time, so that they stay in the caches. No entry repeats."""
     query = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-    heads = []
-    for own, entries, *cache in zip(query, index[0], key[0], value[0], strict=True):
-        parts = []
-        for rows, picked in zip(*(x.split(QUERIES_AT_ONCE) for x in (own, entries)), strict=True):
-            blocks = (x.view(-1, block * 64).index_select(0, picked.flatten()) for x in cache)
-            keys, values = (x.view(len(rows), 1, -1, 64) for x in blocks)
-            parts.append(F.scaled_dot_product_attention(rows[:, None], keys, values)[:, 0])
-        heads.append(torch.cat(parts).transpose(0, 1))
-    return torch.cat(heads)[None]
+    caches = (x.view(x.shape[1], -1, block * 64) for x in (key, value))
+    return Gathered.apply(query, *caches, index[0], count).transpose(1, 2).flatten(0, 1)[None]
+
+
+class Gathered(torch.autograd.Function):
+    """Autograd would keep every gathered key, which takes gigabytes. This keeps the weights."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, index: Tensor, count: int
+    ) -> Tensor:
+        out, ctx.weights, ctx.count = torch.empty_like(query), [], count
+        for rows, _, keys, values in pieces(key, value, index, count):
+            if any(ctx.needs_input_grad):
+                ctx.weights.append((query[rows] / 8 @ keys.mT).softmax(-1))
+                out[rows] = ctx.weights[-1] @ values
+            else:
+                inputs = (x[:, None] for x in (query[rows], keys, values))
+                out[rows] = F.scaled_dot_product_attention(*inputs)[:, 0]
+        ctx.save_for_backward(query, key, value, index, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, index, out = ctx.saved_tensors
+        grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
+        delta = (grad * out).sum(-1, keepdim=True)
+        for piece, weights in zip(pieces(key, value, index, ctx.count), ctx.weights, strict=True):
+            rows, picked, keys, values = piece
+            slopes = (grad[rows] @ values.mT).sub_(delta[rows]).mul_(weights).div_(8)
+            grad_query[rows] = slopes @ keys
+            for total, left, right in (grad_key, slopes, query), (grad_value, weights, grad):
+                product = torch.mul if left.shape[1] == 1 else torch.bmm  # The quicker of the two.
+                product(left.mT, right[rows], out=keys)
+                total[rows[0]].index_add_(0, picked, keys.view(len(picked), -1))
+        return grad_query, grad_key, grad_value, None, None
+
+
+def pieces(key: Tensor, value: Tensor, index: Tensor, count: int) -> Iterator[tuple[Any, ...]]:
+    """Yield the place of a few queries, their entries, and their keys and values."""
+    for head, first in itertools.product(range(len(key)), range(0, index.shape[1], count)):
+        rows = head, slice(first, first + count)
+        picked = index[rows].flatten()
+        blocks = (x[head].index_select(0, picked) for x in (key, value))
+        yield rows, picked, *(x.view(count, -1, 64) for x in blocks)
