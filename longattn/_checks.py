@@ -9,8 +9,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from longattn._spec.limits import MAX_HEAD_SIZE, MAX_LENGTH
+from longattn._spec.limits import MAX_ENTRIES, MAX_HEAD_SIZE, MAX_LENGTH
 from longattn._spec.signatures.attention import BY_DISTANCE, SLOPE
+from longattn.ops._grids import axes as grid_axes
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _LARGEST = torch.finfo(torch.float32).max
@@ -133,7 +134,7 @@ def tables(query: Tensor, sizes: tuple[int, int, int, int], traversal: Any) -> N
     """Check that the tables or the grid of a `Traversal` fit the inputs."""
     batch, heads, queries, keys = sizes
     if traversal.grid:
-        lengths = traversal.grid[::5]
+        lengths = [axis.length for axis in grid_axes(traversal.grid)]
         if queries != math.prod(lengths) or keys != queries:
             raise ValueError(
                 f"A Neighborhood on a grid of {tuple(lengths)} takes {math.prod(lengths)} queries "
@@ -162,12 +163,10 @@ def table_rows(name: str, table: Tensor, queries: int, block: int) -> None:
         )
 
 
-def entries(name: str, count: int) -> None:
-    """Kernels count entries in 32 bits."""
-    if isinstance(count, int) and count >= 2**31:
-        raise ValueError(
-            f"{name} must have fewer than 2**31 entries, got {count}. Split the batch."
-        )
+def entries(name: str, count: int, remedy: str = "Split the batch.") -> None:
+    """Refuse more than kernels can count. A symbolic count is checked when it is known."""
+    if isinstance(count, int) and count > MAX_ENTRIES:
+        raise ValueError(f"{name} holds at most {MAX_ENTRIES} entries, got {count}. {remedy}")
 
 
 def companion(name: str, tensor: Any, query: Tensor, axes: str, shape: tuple[int, ...]) -> None:
@@ -206,6 +205,12 @@ def integer(name: str, value: Any) -> int:
         with contextlib.suppress(TypeError):
             return operator.index(value)
     raise TypeError(f"{name} must be an integer, got {value!r}. Use int().")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}.")
+    return value
 
 
 def offset(q_offset: Any, queries: int, keys: int) -> int:

@@ -1,6 +1,6 @@
 """`longattn.attention`: checks its arguments, lowers the pattern to data, calls the operator."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -8,11 +8,12 @@ from torch import Tensor
 from longattn import _checks
 from longattn._biases import Alibi, RelativeBias, bias_fields
 from longattn._masks import Masks, SegmentIds, split_ids
-from longattn.ops import attention as _ways
 from longattn.ops._autocast import autocast, is_converted
-from longattn.ops._call import Options
-from longattn.ops._plans import planned
+from longattn.ops._call import Call, Options, new_seed
+from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._plans import Kinds, keep, planned
 from longattn.ops._tracing import frozen, frozen_float
+from longattn.ops.attention import dispatched, run
 from longattn.patterns import BlockSparse, Graph, Pattern, Window
 
 __all__ = ["attention"]
@@ -128,30 +129,26 @@ def attention(
     >>> torch.equal(longattn.attention(x, x, x, longattn.Window(0, 0)), x)
     True
     """
-    plan = None
-    plain = global_mask is segment_ids is sinks is bias is masks is None
-    if plain and type(pattern) in _PLANNED:
-        numbers = scale, softcap, dropout_p, q_offset
-        plan, results = planned(query, key, value, key_mask, pattern, numbers)
-        if results is not None:
-            return results if return_lse else results[0]
-
-    _checks.dense("query", query)
-    _checks.dense("key", key)
-    _checks.dense("value", value)
-    source, bias_kind, origin = bias_fields(bias)
-    learns = torch.is_grad_enabled() and (
-        query.requires_grad
-        or key.requires_grad
-        or value.requires_grad
-        or getattr(sinks, "requires_grad", False)
-        or getattr(source, "requires_grad", False)
+    converted = (
+        torch._C._is_any_autocast_enabled() and isinstance(query, Tensor) and is_converted(query)
     )
-    converted = torch._C._is_any_autocast_enabled() and is_converted(query)
     if converted:
+        learns = _learns(query, key, value, sinks, bias_fields(bias)[0])
         (query,) = autocast(query)
         # Without autograd, a cache is left whole: the operator converts the part that it reads.
         key, value = autocast(key, value) if learns else (key, value)
+
+    kinds: Kinds = ()
+    if global_mask is bias is masks is None and type(pattern) in _PLANNED:
+        results, kinds = planned(
+            query, key, value, pattern, key_mask, segment_ids, sinks,
+            scale, softcap, dropout_p, q_offset, converted,
+        )  # fmt: skip
+        if results:
+            return results if return_lse else results[0]
+
+    source, bias_kind, origin = bias_fields(bias)
+    inputs, learns = (query, key, value), _learns(query, key, value, sinks, source)
     _, heads, queries, keys = sizes = _checks.inputs(query, key, value, converted)
     if not isinstance(pattern, Pattern):
         raise TypeError(
@@ -175,7 +172,7 @@ def attention(
     if scale is not None:
         scale = _checks.real("scale", scale, "finite", _FLOAT32.min)
     cap = 0.0 if softcap is None else _checks.real("softcap", softcap, "positive", _FLOAT32.tiny)
-    query_ids = key_ids = seed = prepared = None
+    query_ids = key_ids = prepared = None
     if masks is not None:
         key_mask, global_mask, segment_ids = Masks._unpack(
             masks, key_mask, global_mask, segment_ids
@@ -185,12 +182,32 @@ def attention(
         query_ids, key_ids = split_ids(segment_ids, query, keys, q_offset, offsets)
     if type(dropout_p) is not float or dropout_p != 0:
         dropout_p = _checks.real("dropout_p", dropout_p, "at least 0 and below 1", 0, 1)
-        if dropout_p > 0:
-            seed = torch.randint(2**63 - 1, (1,), device=query.device)
 
+    seed = new_seed(query, dropout_p)
     tensors = sinks, source, key_mask, global_mask, query_ids, key_ids, offsets, seed
     settings = from_end, pattern._causal_globals, bias_kind, origin, not (learns or traced)
     options = Options(*tensors, scale, cap, dropout_p, *settings)
     _checks.companions(query, sizes, q_offset, options)
-    out, lse = _ways.attention((query, key, value), traversal, options, plan, prepared)
+    way = way_down(*inputs, *tensors, traversal.table, traversal.stops)
+    if way == DISPATCHED:
+        out, lse = dispatched(inputs, traversal, options)
+    else:
+        call = Call(inputs, traversal, options, prepared is not None, bool(kinds))
+        if kinds:
+            keep(pattern._plans, kinds, call)
+        out, lse = run(way, call, inputs, tensors, prepared)
     return (out, lse) if return_lse else out
+
+
+def _learns(query: Any, key: Any, value: Any, sinks: Any, bias: Any) -> bool:
+    """Check that the inputs are tensors, and say whether autograd will want a backward pass."""
+    _checks.dense("query", query)
+    _checks.dense("key", key)
+    _checks.dense("value", value)
+    return torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or getattr(sinks, "requires_grad", False)
+        or getattr(bias, "requires_grad", False)
+    )

@@ -5,6 +5,8 @@ call. So this reads few, and leaves layouts, dtypes and indices to torch and the
 call gets None, and so does a wrong one: `checked_product` then meets the fault, and names it.
 """
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -13,17 +15,17 @@ from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
 from longattn._spec.signatures.products import BLOCK_PRODUCT
+from longattn.ops._backends.cpu.replay import converted, new_tensor
 from longattn.ops._backends.launch import name_and_absent
-from longattn.ops._dispatch import DIRECT, way_down
+from longattn.ops._dispatch import DIRECT, PLAIN, way_down
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_KERNELS = {dtype: name_and_absent(BLOCK_PRODUCT, dtype, None, "") for dtype in _DTYPES}
+_GIVEN = "x", "blocks", "pointers", "columns", "bias", "out", "threads"
+_pack = operator.itemgetter(*BLOCK_PRODUCT.pack({name: at for at, name in enumerate(_GIVEN)}))
 
 
 def with_sparse_tensor(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor | None:
     """The parts are taken anew for each call, as torch does not tell when they are replaced."""
-    if way_down(x, bias) != DIRECT or type(weight) not in _PLAIN or weight.requires_grad:
+    if way_down(x, bias) != DIRECT or type(weight) not in PLAIN or weight.requires_grad:
         return None
     try:
         blocks, pointers, columns = weight.values(), weight.crow_indices(), weight.col_indices()
@@ -39,7 +41,7 @@ def with_parts(x: Tensor, bias: Tensor | None, blocks: Tensor, *rest: Any) -> Te
 
 def _multiply(
     x: Tensor,
-    bias: Tensor | None,
+    bias: Any,
     blocks: Tensor,
     pointers: Tensor,
     columns: Tensor,
@@ -48,31 +50,39 @@ def _multiply(
     try:
         if not x.is_cpu or _is_any_autocast_enabled():
             return None
-        (outputs, inputs), shape, sizes = weight_shape, x.shape, blocks.shape
-        if shape[-1] != inputs or inputs % sizes[2] or outputs / sizes[1] != pointers.numel() - 1:
+        (outputs, inputs), shape, (_, height, width) = weight_shape, x.shape, blocks.shape
+        # Empty blocks divide by zero here, and so never reach the kernel.
+        if shape[-1] != inputs or inputs % width or outputs / height != pointers.numel() - 1:
             return None
-        name, absent = _KERNELS[x.dtype]
+        name, absent = _kernel(dtype := x.dtype)
         if bias is None:
-            bias = absent["bias"]
+            bias = absent
         elif bias.shape != (outputs,):
             return None
         if pointers.dtype is not int64:
             pointers, columns = pointers.long(), columns.long()
         if len(shape) == 2:
-            out = out_rows = x.new_empty(shape[0], outputs)
+            out = rows = new_tensor((shape[0], outputs), (outputs, 1), dtype)
         else:
             out = x.new_empty(*shape[:-1], outputs)
-            x, out_rows = x.reshape(-1, inputs), out.view(-1, outputs)
-        arguments = {
-            "x": x.contiguous(),
-            "blocks": blocks.contiguous(),
-            "pointers": pointers,
-            "columns": columns,
-            "bias": bias,
-            "out": out_rows,
-            "threads": get_num_threads(),
-        }
-        runtime.kernel(name, None)(*BLOCK_PRODUCT.pack(arguments))
+            x, rows = x.reshape(-1, inputs), out.view(-1, outputs)
+        given = (
+            x.contiguous(),
+            blocks.contiguous(),
+            pointers,
+            columns,
+            bias,
+            rows,
+            get_num_threads(),
+        )
+        runtime.kernel(name, None)(*_pack(given))
     except Exception:
         return None
     return out
+
+
+@functools.cache
+def _kernel(dtype: torch.dtype) -> tuple[str, Any]:
+    """Return its name, and the stand-in for a bias."""
+    name, absent = name_and_absent(BLOCK_PRODUCT, dtype, None, "")
+    return name, converted(absent["bias"])

@@ -1,10 +1,15 @@
 """Turns each kind of bias into the one table that kernels read, and its gradient back."""
 
+from collections.abc import Callable
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from longattn._spec.signatures.attention import BIAS_MARGIN, BY_DISTANCE, BY_KEY, SLOPE
 from longattn.ops._backends.launch import Arguments
+from longattn.ops._parcels import parcels
+from longattn.ops._strides import unexpanded
 from longattn.ops._sums import ordered_sum
 
 
@@ -39,7 +44,7 @@ class BiasTable:
         if self._kind == BY_KEY and table.dtype == dtype != torch.float32:
             blank = table.new_zeros((), dtype=torch.float32).expand(self._sizes)
             return numbers | {"bias": blank, "half_bias": table.expand(self._sizes)}
-        distinct = table[tuple(slice(None if stride else 1) for stride in table.stride())]
+        distinct = table[unexpanded(table.stride())]
         table = distinct.float().expand(*distinct.shape[:3], table.shape[3])
         if self._margin and table.shape[3] == 1:
             table = table.expand(-1, -1, -1, 1 + 2 * self._margin)
@@ -48,14 +53,9 @@ class BiasTable:
             table = torch.cat([first, table, last], 3)
         return numbers | {"bias": table.expand(*self._sizes[:3], -1)}
 
-    def zero_gradient(self, table: Tensor) -> Tensor:
-        """Return the launchers' `grad_bias`, given the settings' `bias`."""
-        return table.new_zeros((*table.shape[:2], self._leading[2], table.shape[3]))
-
-    def gradient(self, grad: Tensor) -> Tensor:
-        """Return the gradient of the source. This overwrites `grad`."""
-        for axis in 0, 1:
-            grad = ordered_sum(grad, axis) if self._leading[axis] == 1 else grad
+    def gradient(self, arguments: Arguments, backward: Callable[[Arguments], None]) -> Tensor:
+        """Run the launchers' `backward`, and return the gradient of the source."""
+        grad = self._summed(arguments, backward)
         if self._margin:
             first, last = (ordered_sum(x, 3) for x in _ends(grad, self._margin))
             inner = grad[..., self._margin : -self._margin]
@@ -64,6 +64,23 @@ class BiasTable:
             grad = grad.new_zeros((*self._leading, self._count))
             grad[..., self._used] = inner
         return grad.reshape(self._shape).to(self._dtype, copy=grad._base is not None).contiguous()
+
+    def _summed(self, arguments: Arguments, backward: Callable[[Arguments], None]) -> Tensor:
+        """Return the table's gradient, summed over the batch items and heads that share it."""
+        table, total = arguments["bias"], None
+        rows, columns = self._leading[2], table.shape[3]
+        shared = [axis for axis in (0, 1) if self._leading[axis] < table.shape[axis]]
+        for *place, parcel in parcels(arguments, rows * columns if shared else 0):
+            grad = table.new_zeros((*parcel["bias"].shape[:2], rows, columns))
+            backward(parcel | {"grad_bias": grad})
+            for axis in shared:
+                grad, place[axis] = ordered_sum(grad, axis), slice(None)
+            if parcel is arguments:
+                return grad
+            total = table.new_zeros((*self._leading, columns)) if total is None else total
+            total[tuple(place)].add_(grad)
+            del grad
+        return cast(Tensor, total)
 
 
 def _four_axes(source: Tensor, kind: int) -> Tensor:

@@ -1,6 +1,7 @@
 """One attention call, prepared once for both of its passes, on any back end."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
 
 TENSORS = 8  # How many of the `Options`, from the first on, are tensors.
+_NOTHING: Arguments = {}
 
 
 class Options(NamedTuple):
@@ -58,10 +60,16 @@ def positions(offsets: Tensor, queries: int, keys: int) -> Tensor:
     return (offsets + own).clamp(keys - MAX_LENGTH, MAX_LENGTH - 1)
 
 
-class Call:
-    """Turns options into kernel arguments. It keeps none of the inputs.
+def new_seed(query: Tensor, dropout_p: float) -> Tensor | None:
+    return torch.randint(2**63 - 1, (1,), device=query.device) if dropout_p > 0 else None
 
-    Keys and values of another dtype than the queries are converted, as far as they are in reach.
+
+class Call:
+    """Turns options into kernel arguments. It keeps no input, and no option's tensor.
+
+    With a fixed pattern and no tensor `q_offset`, it depends on no tensor's values, and serves
+    again as a plan. Keys and values of another dtype than the queries are converted, as far as they
+    are in reach.
     """
 
     def __init__(
@@ -69,113 +77,163 @@ class Call:
         inputs: Inputs,
         traversal: Traversal,
         options: Options,
-        masks: _masks.Prepared | None = None,
+        prepared: bool = False,
+        plan: bool = False,
     ) -> None:
-        """`masks`, if any, are those of the options."""
-        (query, key, value), self.traversal, self.options = inputs, traversal, options
+        """If `prepared`, `given` will get masks that are. A `plan` has no bias or global tokens."""
+        (query, key, value), self.traversal, self.numbers = inputs, traversal, options[TENSORS:]
         (batch, heads, queries, size), keys = query.shape, key.shape[2]
-        #: Whether autograd has no tensor to save for the pattern or the options.
-        self.is_bare = traversal.adjacency is traversal.table is None and not any(
-            map(torch.is_tensor, options.tensors())
-        )
         if options.from_end:
             traversal = traversal._replace(q_offset=traversal.q_offset + keys - queries)
         self._converts = not query.dtype == key.dtype == value.dtype
         real, offsets, self._reach = options.key_mask, options.offsets, None
         own = None if offsets is None else positions(offsets, queries, keys)
         masked = options.key_ids is not None or (real is not None and real.dtype != torch.bool)
-        if masks is None and (self._converts or masked):
+        if not prepared and (self._converts or masked):
             self._reach = _reach(traversal, options, own, queries, keys)
         if self._reach:
             traversal = traversal._replace(q_offset=traversal.q_offset - self._reach.start)
             own = None if own is None else own - self._reach.start
             keys, self._converts = self._reach.stop - self._reach.start, True
-        if masks is None and real is not None:
-            real = _masks.flags("key_mask", real, self._reach)
+        self._own = slice(traversal.q_offset, traversal.q_offset + queries) if own is None else own
 
-        self._tensors = _backends.launcher(query.device, "_tensors")
-        self._empty, self._bias = not (keys and query.numel()), None
-        self._settings = settings = _numbers(options, size)
+        device = query.device
+        self._tensors = _backends.launcher(device, "_tensors")
+        replays = plan and self._tensors.HAS_REPLAY
+        self._replays = _backends.launcher(device, "replay").Replays() if replays else None
+        self._empty, self._causal_globals = not (keys and query.numel()), options.causal_globals
+        #: Whether `forward_grown` may serve, as nothing was cut or left out for these keys.
+        self.grows = not (self._empty or self._converts or masked)
         if self._empty:
             return
-        sizes = batch, heads, queries, keys
-        settings |= _traversal.lower(traversal, sizes, own, query.device)
+        sizes, drops = (batch, heads, queries, keys), options.seed is not None
+        settings = _traversal.lower(traversal, sizes, own, device)
+        self._settings = settings = _numbers(options, size) | settings
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
-        family = _traversal.family(traversal, settings, query.is_cpu)
-        self._launcher = _backends.launcher(query.device, family)
-
+        folds = options.inference and not drops
+        family = _traversal.family(traversal, settings, query.is_cpu, folds)
+        if drops and (family == "tiled" or options.global_mask is not None):
+            settings["fold"] = 1
+        self._launcher = _backends.launcher(device, family)
         if options.bias is not None:
             step, bounded = max(traversal.dilation), options.global_mask is None
             distances = (-traversal.left * step, traversal.right * step) if bounded else None
             table = options.bias, options.bias_kind, options.origin
             self._bias = BiasTable(*table, sizes, distances)
             settings |= {} if own is None else {"positions": own.int()}
-        key_ids, marked = options.key_ids, options.global_mask
-        if masks is None and not (real is key_ids is marked is None):
-            key_ids = key_ids[:, self._reach] if self._reach and key_ids is not None else key_ids
-            place = slice(traversal.q_offset, traversal.q_offset + queries) if own is None else own
-            masks = _masks.prepare(real, marked, options.query_ids, key_ids, place)
-        if masks is not None:
-            settings |= masks.arguments
-            if masks.globals:
-                self._launcher = Globals(self._launcher, masks.globals, options.causal_globals)
 
-    def forward(self, inputs: Inputs, replays: list[Any] | None = None) -> tuple[Tensor, Tensor]:
-        """Return the output and the log-sum-exp. `replays` is the launchers'."""
+    def given(self, tensors: tuple[Any, ...], masks: _masks.Prepared | None = None) -> Arguments:
+        """Return what both passes need of `Options.tensors`."""
+        sinks, bias, real, marked, query_ids, key_ids, _, seed = tensors
+        given: Arguments = {} if seed is None else {"seed": seed}
+        if sinks is not None:
+            given["sinks"] = sinks.detach().float().contiguous()
+        if bias is not None:
+            given["source"] = bias
+        if masks is None and not (real is key_ids is marked is None):
+            real = None if real is None else _masks.flags("key_mask", real, self._reach)
+            key_ids = key_ids[:, self._reach] if self._reach and key_ids is not None else key_ids
+            masks = (
+                {} if self._empty else _masks.prepare(real, marked, query_ids, key_ids, self._own)
+            )
+        return given | masks if masks else given
+
+    def forward(self, inputs: Inputs, given: Arguments = _NOTHING) -> tuple[Tensor, Tensor]:
+        """Return the output and the log-sum-exp."""
         if self._empty:
-            query, sinks = inputs[0], self._settings.get("sinks")
+            query, sinks = inputs[0], given.get("sinks")
             lse = query.new_full(query.shape[:3], -math.inf, dtype=torch.float32)
             out = empty_output(query, inputs[2].shape[3]).zero_()
             return out, lse if sinks is None else lse.copy_(sinks[:, None])
         inputs = self._usable(inputs) if self._converts else inputs
-        arguments = self._tensors.for_forward(inputs, self._settings)
-        if self._bias and self.options.bias is not None:
-            arguments |= self._bias.settings(self.options.bias, inputs[0].dtype)
-        if replays is not None and not self._converts:
-            arguments["replays"] = replays
-        self._launcher.forward(arguments)
-        return self._tensors.results(arguments, inputs)
+        if self._replays:
+            return self._replays.run(self._forward, inputs, given, None)
+        return self._forward(inputs, given)
 
-    def backward(self, inputs: Inputs, results: Results, of_bias: bool) -> tuple[Tensor, ...]:
+    def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
+        """Serve a window over any number of keys, the last of which are the queries'."""
+        (left, right, dilation), queries, keys = (
+            self.traversal[:3],
+            inputs[0].shape[2],
+            inputs[1].shape[2],
+        )
+        given["q_offset"] = keys - queries
+        if not self._replays:
+            return self._forward(inputs, given)
+        span = (left + right + queries) * max(dilation)
+        return self._replays.run(self._forward, inputs, given, min(keys, span))
+
+    def backward(
+        self, inputs: Inputs, results: Results, of_bias: bool, given: Arguments = _NOTHING
+    ) -> Sequence[Tensor]:
         """Return the gradients of query, key and value, and on request that of the bias."""
-        bias: Any = self.options.bias
         if self._empty:
             grads = [empty_output(x, x.shape[3]).zero_() for x in inputs]
-            return (*grads, bias.new_zeros(bias.shape)) if of_bias else tuple(grads)
+            return [*grads, given["source"].new_zeros(given["source"].shape)] if of_bias else grads
         out, lse, grad_out, grad_lse = results
-        settings = self._settings | {"out": out, "lse": lse.contiguous(), "grad_out": grad_out}
+        given = {"out": out, "lse": lse.contiguous(), "grad_out": grad_out, **given}
         if grad_lse is not None:
-            settings["grad_lse"] = grad_lse.contiguous()
-        if self._bias:
-            settings |= self._bias.settings(bias, inputs[0].dtype)
-            settings |= {"grad_bias": self._bias.zero_gradient(settings["bias"])} if of_bias else {}
-        usable = self._usable(inputs) if self._converts else inputs
-        arguments = self._tensors.for_backward(usable, settings)
-        self._launcher.backward(arguments)
-        grads = self._tensors.gradients(arguments, usable)
-        for n in (1, 2) if self._reach else ():
-            grads[n], part = empty_output(inputs[n], inputs[n].shape[3]).zero_(), grads[n]
-            grads[n][:, :, self._reach] = part
-        pairs = zip(grads, inputs, strict=True)
-        grads = [grad if grad.dtype == x.dtype else grad.to(x.dtype) for grad, x in pairs]
-        if self._bias and of_bias:
-            grads.append(self._bias.gradient(settings["grad_bias"]))
-        return tuple(grads)
+            given["grad_lse"] = grad_lse.contiguous()
+        query, key, value = usable = self._usable(inputs) if self._converts else inputs
+        if self._replays:  # Hooks on saved tensors may have changed any strides.
+            strides = query.stride(), key.stride(), value.stride(), out.stride(), grad_out.stride()
+            grads = self._replays.run(self._backward, usable, given, (strides, grad_lse is None))
+        else:
+            grads = self._backward(usable, given, of_bias)
+        if self._converts or query.dtype is not torch.float32:
+            return [*map(_whole, grads, inputs, (None, self._reach, self._reach)), *grads[3:]]
+        return grads
+
+    def _forward(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
+        arguments = self._tensors.for_forward(inputs, self._with(given, inputs[0].dtype))
+        self._launcher_for(arguments).forward(arguments)
+        return self._tensors.results(arguments, inputs)
+
+    def _backward(self, inputs: Inputs, given: Arguments, of_bias: bool = False) -> list[Tensor]:
+        arguments = self._tensors.for_backward(inputs, self._with(given, inputs[0].dtype))
+        if not of_bias:
+            self._launch_backward(arguments)
+            return self._tensors.gradients(arguments, inputs)
+        grad_bias = self._bias.gradient(arguments, self._launch_backward)
+        return [*self._tensors.gradients(arguments, inputs), grad_bias]
+
+    def _launch_backward(self, arguments: Arguments) -> None:
+        self._launcher_for(arguments).backward(arguments)
+
+    def _with(self, given: Arguments, dtype: torch.dtype) -> Arguments:
+        settings = self._settings | given
+        if "source" in given:
+            settings |= self._bias.settings(given["source"], dtype)
+        return settings
+
+    def _launcher_for(self, arguments: Arguments) -> Any:
+        if "globals" not in arguments:
+            return self._launcher
+        return Globals(self._launcher, arguments["globals"], self._causal_globals)
 
     def _usable(self, inputs: Inputs) -> Inputs:
-        query, reach = inputs[0], self._reach or slice(None)
-        key, value = (x[:, :, reach].to(query.dtype) for x in inputs[1:])
-        return query, key, value
+        query, key, value = inputs
+        if self._reach:
+            first, count = self._reach.start, self._reach.stop - self._reach.start
+            key, value = key.narrow(2, first, count), value.narrow(2, first, count)
+        return query, key.to(query.dtype), value.to(query.dtype)
+
+
+def _whole(grad: Tensor, of: Tensor, reach: slice | None) -> Tensor:
+    """Return the gradient of an input, given that of what `_usable` made of it."""
+    if reach is None:
+        return grad.to(of.dtype)
+    whole = empty_output(of, of.shape[3]).zero_()
+    whole[:, :, reach] = grad
+    return whole
 
 
 def _numbers(options: Options, size: int) -> Arguments:
     settings, p = _traversal.NEUTRAL.copy(), options.dropout_p
     settings["scale"] = size**-0.5 if options.scale is None else options.scale
     settings["softcap"], settings["inference"] = options.softcap, options.inference
-    if options.sinks is not None:
-        settings["sinks"] = options.sinks.detach().float().contiguous()
     if options.seed is not None:
-        settings.update(seed=options.seed, threshold=int(p * 2**32), boost=1 / (1 - p))
+        settings.update(threshold=int(p * 2**32), boost=1 / (1 - p))
     return settings
 
 
@@ -206,5 +264,6 @@ def sink_gradient(sinks: Tensor, results: Results) -> Tensor:
         slope = slope + grad_lse
     weights = (sinks.float()[:, None] - lse).exp()
     terms = torch.where(lse.isinf(), 0, weights * slope)
-    # torch would split a sum that has just one result by the thread count.
+    # torch would split a sum that has just one result by the thread count. `ordered_sum` will not
+    # do here: compilers trace this, and its loop would fix the length.
     return torch.stack([terms, terms]).sum(3).sum(1)[0].to(sinks.dtype)

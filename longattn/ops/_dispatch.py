@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
-    _has_storage,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -17,7 +16,7 @@ from torch.overrides import _get_current_function_mode_stack
 #: The ways down: the implementation itself, an `autograd.Function` around it, or the operator.
 DIRECT, RECORDED, DISPATCHED = range(3)
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def way_down(*tensors: Tensor | None) -> int:
@@ -38,9 +37,12 @@ def way_down(*tensors: Tensor | None) -> int:
             continue
         # The memory of these does not hold their values. Autograd makes most of them: batched
         # gradients, tensors that outlive a transform, and the lazy zeros that `sgn` passes back.
-        if type(tensor) not in _PLAIN or not _has_storage(tensor) or tensor.is_nested:
+        if type(tensor) not in PLAIN or tensor.is_nested or tensor.is_neg():
             return DISPATCHED
-        if tensor.is_neg() or not (tensor.data_ptr() or _is_merely_empty(tensor)):
+        try:
+            if not (tensor.data_ptr() or _is_merely_empty(tensor)):
+                return DISPATCHED
+        except RuntimeError:  # It has no storage.
             return DISPATCHED
         if tensor.requires_grad:
             way = RECORDED

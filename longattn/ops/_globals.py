@@ -40,7 +40,8 @@ class Globals:
             self._tiled.forward(part)
 
     def backward(self, arguments: Arguments) -> None:
-        off = {"lse": arguments["lse"].masked_fill(self._queries.marked[:, None], math.inf)}
+        lse = arguments["lse"].masked_fill(self._queries.marked[:, None], math.inf)
+        off: Arguments = {"lse": lse, "shared": {}}
         self._pattern.backward(arguments | self._ordinary | off)
         if self._keys.longest:
             part = self._part(arguments, _listing(self._keys), _lined(self._keys))

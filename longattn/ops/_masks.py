@@ -1,6 +1,6 @@
 """Turns a user's per-token tensors into what kernels read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,18 +57,18 @@ class Listed(NamedTuple):
         order = marked_first(marked).int().flatten()
         return cls(marked, spans(counts, length), order, longest)
 
+    def of_items(self, items: slice) -> "Listed":
+        return self._replace(marked=self.marked[items], lines=self.lines[items])
+
 
 def marked_first(marked: Tensor) -> Tensor:
     """List each sample's marked tokens in order, and then the others."""
     return marked.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
 
 
-class Prepared(NamedTuple):
-    """What the masks mean for any pattern. Making it never waits for a GPU."""
-
-    arguments: dict[str, Tensor]  # As `AttentionLauncher` describes.
-    #: With global tokens: the other real keys, the global keys and the global queries.
-    globals: tuple[Tensor, Listed, Listed] | None = None
+#: What the masks mean for any pattern: settings, as `AttentionLauncher` describes them, and with
+#: global tokens, `globals`: the other real keys, the global keys and the global queries.
+Prepared = dict[str, Any]
 
 
 def prepare(
@@ -78,15 +78,19 @@ def prepare(
     key_ids: Tensor | None,
     own: slice | Tensor,
 ) -> Prepared:
-    """Take a checked key mask and the other masks. `own` is the queries' positions."""
-    arguments = {} if real is None else {"key_mask": real.contiguous()}
+    """Take a checked key mask and the other masks. `own` is the queries' positions.
+
+    This never waits for a GPU.
+    """
+    arguments: Prepared = {} if real is None else {"key_mask": real.contiguous()}
     if query_ids is not None and key_ids is not None:
-        key_ids = key_ids.long()
+        alike, key_ids = _view(query_ids) == _view(key_ids), key_ids.long().contiguous()
+        query_ids = key_ids if alike else query_ids.long().contiguous()
         if real is not None:  # Padding joins no document, and so widens no range.
             key_ids = key_ids.masked_fill(~real, NO_DOCUMENT)
-        arguments |= _segments(query_ids.long().contiguous(), key_ids.contiguous())
+        arguments |= _segments(query_ids, key_ids)
     if global_mask is None:
-        return Prepared(arguments)
+        return arguments
     marked = seen = flags("global_mask", global_mask)
     ordinary = ~marked
     if real is not None:
@@ -95,7 +99,11 @@ def prepare(
     keys = Listed.of(seen)
     alike = real is None and isinstance(own, slice) and own == slice(0, marked.shape[1])
     queries = keys if alike else Listed.of(of_queries(marked, own, False))
-    return Prepared(arguments, (ordinary.contiguous(), keys, queries))
+    return arguments | {"globals": (ordinary.contiguous(), keys, queries)}
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def of_queries(tokens: Tensor, own: slice | Tensor, outside: int) -> Tensor:
@@ -109,6 +117,11 @@ def of_queries(tokens: Tensor, own: slice | Tensor, outside: int) -> Tensor:
 
 def _segments(query_ids: Tensor, key_ids: Tensor) -> dict[str, Tensor]:
     """Label the tokens of each document, and find where its tokens lie on the other side."""
+    if query_ids is key_ids:
+        ordered, positions = key_ids.sort(stable=True)
+        low, high = (torch.searchsorted(ordered, key_ids, right=right) for right in (False, True))
+        both = torch.stack([low, positions.gather(1, low), positions.gather(1, high - 1) + 1], -1)
+        return dict.fromkeys(("query_segments", "key_segments"), both.int())
     sorted_queries, sorted_keys = query_ids.sort(stable=True), key_ids.sort(stable=True)
     place, first, end = _find(query_ids, *sorted_keys)
     keys = torch.searchsorted(sorted_keys.values, key_ids), *_find(key_ids, *sorted_queries)[1:]

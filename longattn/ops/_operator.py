@@ -60,7 +60,7 @@ class Operator:
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
-        self._record = recorder(name, save, backward)
+        self._record = _recorder(name, save, backward)
         self._ways = compute, self._recorded, self.dispatched
 
         _library.impl(name, self._filled(compute), "CompositeExplicitAutograd")
@@ -141,7 +141,7 @@ def mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
-def recorder(
+def _recorder(
     name: str, save: Callable[..., None], differentiate: Callable[..., Sequence[Tensor | None]]
 ) -> Callable[..., Any]:
     """Return `record(*arguments, run)`, which adds `run(*arguments)` to autograd's graph."""
@@ -157,8 +157,10 @@ def recorder(
         return (*leading, *(None,) * (len(ctx.needs_input_grad) - len(leading)))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(
-        f"Longattn{name.title().replace('_', '')}", (torch.autograd.Function,), methods
-    )
-    # `Function.apply` adds only what `torch.func` needs, at a cost of microseconds.
+    title = f"Longattn{name.title().replace('_', '')}"
+    return quick_apply(type(title, (torch.autograd.Function,), methods))
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` adds only what `torch.func` needs, at a cost of microseconds."""
     return super(torch.autograd.Function, function).apply

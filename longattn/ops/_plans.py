@@ -1,79 +1,83 @@
-"""Repeats a call that has passed all checks, with no tensor option but a key mask."""
+"""Keeps a `Call` that has passed all checks, for the next one that differs in values alone."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
-from longattn import _checks
-from longattn.ops._call import Call
-from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn._spec.limits import MAX_LENGTH
+from longattn.ops._call import Call, new_seed
+from longattn.ops._dispatch import DIRECT, DISPATCHED, way_down
 from longattn.ops.attention import run
 
 _NUMBERS = {int, float, type(None)}
 _MOST_PLANS = 256
 
-
-@dataclass(slots=True)
-class Plan:
-    """The last call of a kind. Its `sizes` are all that changes as a cache grows."""
-
-    plans: dict[Hashable, "Plan"]
-    kind: Hashable
-    sizes: tuple[Any, ...]
-    call: Call | None = None
-    replays: list[Any] = field(default_factory=list)
-
-    def keep(self, call: Call) -> list[Any] | None:
-        """Take a call that has passed the checks, and return where its launcher leaves a replay."""
-        plans, self.plans = self.plans, {}  # No cycle may keep a pattern's index alive.
-        if len(plans) >= _MOST_PLANS:
-            plans.clear()
-        plans[self.kind], mask = self, call.options.key_mask
-        self.call = call if mask is None else None
-        return self.replays if mask is None or mask.dtype == torch.bool else None
-
-
-#: Equal windows share these, by their numbers. Other patterns hold their own.
-_OF_WINDOWS: dict[Hashable, Plan] = {}
+#: All that the checks and a `Call` read of the arguments. A second kind leaves out the length.
+Kinds = tuple[Hashable, ...]
 
 
 def planned(
-    query: Any, key: Any, value: Any, key_mask: Any, pattern: Any, numbers: tuple[Any, ...]
-) -> tuple[Plan | None, tuple[Tensor, Tensor] | None]:
-    """Return the results if there is a plan, and otherwise any new one to give to `attention`.
-
-    `numbers` are the scale, the soft cap, the dropout, which must be 0, and `q_offset`.
-    """
-    scale, softcap, p, q_offset = numbers
-    types = type(scale), type(softcap), type(p), type(q_offset)
-    way = way_down(query, key, value, key_mask)
-    if way == DISPATCHED or _is_any_autocast_enabled() or not _NUMBERS.issuperset(types):
-        return None, None
-    if p != 0 or query is None or key is None or value is None:
-        return None, None
-    band = pattern._band
-    plans = _OF_WINDOWS if band else pattern._plans
-    on_cpu = query.is_cpu and key.is_cpu and value.is_cpu
+    query: Any, key: Any, value: Any, pattern: Any, key_mask: Any, ids: Any, sinks: Any,
+    scale: Any, softcap: Any, dropout_p: Any, q_offset: Any, converted: bool,
+) -> tuple[tuple[Tensor, Tensor] | None, Kinds]:  # fmt: skip
+    """Return the results if there is a plan, and otherwise the kinds under which to `keep` one."""
+    way = way_down(query, key, value, key_mask, ids, sinks)
+    if way == DISPATCHED or query is None or key is None or value is None:
+        return None, ()
+    numbers = options = None
+    if not (scale is softcap is q_offset is None and type(dropout_p) is float):
+        types = type(scale), type(softcap), type(dropout_p), type(q_offset)
+        if not _NUMBERS.issuperset(types):
+            return None, ()
+        numbers = scale, softcap, q_offset, types
+    if not (key_mask is ids is sinks is None):
+        if key_mask is not None and key_mask.requires_grad:  # Then `way` would mean two things.
+            return None, ()
+        options = _of_option(key_mask), _of_option(ids), _of_option(sinks)
     kind: Any = (
-        (way, band, scale, softcap, types, query.shape, query.stride()),
-        (query.dtype, key.dtype, value.dtype, on_cpu or (query.device, key.device, value.device)),
-        key_mask is None or (key_mask.dtype, key_mask.device),
-    )
-    mask_shape = key_mask is None or key_mask.shape
-    sizes = key.shape, value.shape, key.stride(), value.stride(), q_offset, mask_shape
-    plan = plans.get(kind)
-    if plan is not None and plan.sizes == sizes:
-        if plan.replays:
-            return None, plan.replays[0](query, key, value, key_mask)
-        if plan.call is not None:
-            return None, run(way, plan.call, (query, key, value), None)
-    grown, inputs = Plan(plans, kind, sizes), (query, key, value)
-    if plan is None or plan.call is None or q_offset is not None or not band:
-        return grown, None
-    _, _, queries, keys = _checks.inputs(*inputs)
-    call = Call(inputs, plan.call.traversal._replace(q_offset=keys - queries), plan.call.options)
-    return None, run(way, call, inputs, grown.keep(call))
+        way, pattern._band, converted, dropout_p, numbers, query.shape, query.stride(),
+        query.dtype, key.dtype, value.dtype,
+        (query.is_cpu and key.is_cpu and value.is_cpu) or (query.device, key.device, value.device),
+        key.shape, key.stride(), value.shape, value.stride(), options,
+    )  # fmt: skip
+    inputs, call, loose = (query, key, value), pattern._plans.get(kind), None
+    if call is None:
+        if way != DIRECT or not pattern._band or q_offset is not None or ids is not None:
+            return None, (kind,)
+        loose = _for_any_length(kind)
+        if (call := pattern._plans.get(loose)) is None:
+            return None, (kind, loose) if loose else (kind,)
+    tensors: tuple[Any, ...] = ()
+    if options or dropout_p:
+        own = None if ids is None else ids.narrow(1, call.traversal.q_offset, query.shape[2])
+        tensors = sinks, None, key_mask, None, own, ids, None, new_seed(query, dropout_p)
+    if loose:
+        return call.forward_grown(inputs, call.given(tensors) if tensors else {}), ()
+    return run(way, call, inputs, tensors) if way or tensors else call.forward(inputs), ()
+
+
+def _of_option(tensor: Tensor | None) -> Hashable:
+    """Strides do not count, as kernels get these contiguous."""
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.is_cpu or tensor.device)
+
+
+def _for_any_length(kind: Any) -> Hashable:
+    """Return what stays as a cache grows, or None if the lengths are wrong."""
+    *same, key, key_strides, value, value_strides, options = kind
+    mask, _, sinks = options or (None,) * 3
+    if len(key) != 4 or len(value) != 4 or not 0 < key[2] == value[2] <= MAX_LENGTH:
+        return None
+    if mask:
+        if mask[:2] != ((key[0], key[2]), torch.bool):
+            return None
+        mask = mask[1:]
+    sizes = key[0], key[1], key[3], value[0], value[1], value[3]
+    return *same, sizes, key_strides[3], value_strides[3], mask, sinks
+
+
+def keep(plans: dict[Hashable, Call], kinds: Kinds, call: Call) -> None:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans.update(dict.fromkeys(kinds if call.grows else kinds[:1], call))

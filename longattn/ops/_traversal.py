@@ -10,6 +10,7 @@ from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW, HIGH, LOW
 from longattn.ops import _backends, _compressed, _grids
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._backends.launch import Arguments
+from longattn.ops._strides import unexpanded
 
 NEUTRAL: Arguments = {
     **dict.fromkeys(("listed_size", "longest", "guards", "bias_kind", "origin"), 0),
@@ -54,13 +55,13 @@ def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
     return fold
 
 
-def family(traversal: Traversal, settings: Arguments, on_cpu: bool) -> str:
-    """Choose the kernels."""
+def family(traversal: Traversal, settings: Arguments, on_cpu: bool, folds: bool) -> str:
+    """Choose the kernels. `folds` says whether heads may fill up a tile."""
     if "lists" not in settings or "lines" in settings:
         return "tiled"
     if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
-    rows, folds = traversal.block_size, settings["inference"] and "seed" not in settings
+    rows = traversal.block_size
     if folds and rows * settings["fold"] >= _LEAST_TILED_ROWS:
         return "tiled"
     # CUDA's backward pass also makes tiles of a block of keys.
@@ -138,7 +139,7 @@ def _boxes(low: Tensor, high: Tensor) -> Tensor:
 def _four_axes(table: Tensor) -> Tensor:
     """Return (batch or 1, heads, rows, n) in 32 or 64 bits, without what `expand` repeats."""
     table = table if table.dim() == 4 else table[None, None]
-    table = table[tuple(slice(None if table.stride(axis) else 1) for axis in (0, 1))]
+    table = table[unexpanded(table.stride()[:2])]
     if table.dtype == torch.uint64:  # What passes 2**63 is still past the keys.
         return table.view(torch.int64).where(table.view(torch.int64) >= 0, MAX_LENGTH)
     return table if table.dtype in (torch.int32, torch.int64) else table.long()

@@ -4,6 +4,7 @@ Exported programs name these operators, so their schemas may only gain trailing 
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor
 from longattn import _checks
 from longattn.ops import _attention_rules as rules
 from longattn.ops._backends.interface import Adjacency, Inputs, Traversal, empty_output
+from longattn.ops._backends.launch import Arguments
 from longattn.ops._call import TENSORS, Call, Options, Results, sink_gradient
-from longattn.ops._dispatch import DIRECT, DISPATCHED, way_down
+from longattn.ops._dispatch import DIRECT, way_down
 from longattn.ops._masks import Prepared
-from longattn.ops._operator import Operator, recorder
+from longattn.ops._operator import Operator, quick_apply
 
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _RESULTS = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse"
@@ -29,30 +31,26 @@ _SETTINGS = (
     "Tensor? table=None, Tensor? stops=None, SymInt key_block=0, int[] grid=[]"
 )
 _NAMES = [word.split()[1].partition("=")[0] for word in _SETTINGS.split(", ")]
+_TENSOR_PLACES = [at for at, word in enumerate(_SETTINGS.split(", ")) if word.startswith("Tensor")]
 _BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
 _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 
 
-def attention(
-    inputs: Inputs,
-    traversal: Traversal,
-    options: Options,
-    plan: Any = None,
-    masks: Prepared | None = None,
+def run(
+    way: int, call: Call, inputs: Inputs, tensors: tuple[Any, ...], masks: Prepared | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and the log-sum-exp of checked inputs."""
-    way = way_down(*inputs, *options.tensors(), traversal.table, traversal.stops)
-    if way == DISPATCHED:
-        return _forward.dispatched(*inputs, *flatten(traversal, options))
-    call = Call(inputs, traversal, options, masks)
-    return run(way, call, inputs, None if plan is None else plan.keep(call))
-
-
-def run(way: int, call: Call, inputs: Inputs, replays: list[Any] | None) -> tuple[Tensor, Tensor]:
-    """Take one of the two short ways."""
+    """Take one of the two short ways. `tensors` are those of the options, or () for none."""
+    given = call.given(tensors, masks) if tensors else {}
     if way == DIRECT:
-        return call.forward(inputs, replays)
-    return _record(*inputs, *call.options[:_DIFFERENTIABLE], call, _run)
+        return call.forward(inputs, given)
+    if call.traversal.table is not None:
+        tensors += call.traversal.table, call.traversal.stops
+    return _record(*inputs, (call, tensors, given), *tensors[:_DIFFERENTIABLE])
+
+
+def dispatched(inputs: Inputs, traversal: Traversal, options: Options) -> tuple[Tensor, Tensor]:
+    """Take the longest way."""
+    return _forward.dispatched(*inputs, *flatten(traversal, options))
 
 
 def flatten(traversal: Traversal, options: Options) -> tuple[Any, ...]:
@@ -73,63 +71,84 @@ def _unflatten(settings: tuple[Any, ...]) -> tuple[Traversal, Options]:
     return traversal, Options(*(values[name] for name in Options._fields))
 
 
-def _run(*arguments: Any) -> Any:
-    return arguments[-1].forward(arguments[:3])
+class LongattnAttention(torch.autograd.Function):
+    """Keeps an eager call, with what it made of the options, for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, state: Any, *_: Any) -> Any:
+        call, tensors, given = ctx.state = state
+        out, lse = call.forward((query, key, value), given)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(query, key, value, out, lse, *tensors)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
+        (call, own, given), saved = ctx.state, ctx.saved_tensors
+        inputs, tensors = saved[:3], saved[5:]
+        results = _results(saved[3], saved[4], grad_out, grad_lse)
+        of_sinks, of_bias = ctx.needs_input_grad[4:] if tensors else (False, False)
+        # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
+        way = way_down(*inputs, grad_out, grad_lse, *tensors)
+        if way == DIRECT and all(map(operator.is_, tensors, own)):
+            grads = call.backward(inputs, results, of_bias, given)
+        else:
+            *options, table, stops = *tensors, *[None] * (TENSORS + 2 - len(tensors))
+            traversal = call.traversal._replace(table=table, stops=stops)
+            settings = flatten(traversal, Options(*options, *call.numbers))
+            grads = _gradients(inputs, results, settings, of_bias)
+        if not tensors:
+            return *grads, None
+        grad_sinks = sink_gradient(tensors[0], results) if of_sinks else None
+        return *grads[:3], None, grad_sinks, grads[3] if of_bias else None
 
 
-def _save(
-    ctx: Any, inputs: Any, results: Any, traversal: Traversal, options: Options, call: Call | None
-) -> None:
+_record = quick_apply(LongattnAttention)
+
+
+def _results(out: Tensor, lse: Tensor, grad_out: Tensor | None, grad_lse: Tensor | None) -> Results:
+    grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
+    return Results(out, lse, grad_out, grad_lse)
+
+
+def _gradients(inputs: Any, results: Results, settings: Sequence[Any], of_bias: bool) -> Any:
+    backward = _backward_with_bias if of_bias else _backward
+    way = backward.way(*inputs, *results, *(settings[at] for at in _TENSOR_PLACES))
+    return way(*inputs, *results, *settings)
+
+
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    if call is not None and call.is_bare:
-        ctx.save_for_backward(*inputs, *results)
-        ctx.numbers = traversal, options[TENSORS:], call
-        return
-    tables = traversal.table, traversal.stops, *(traversal.adjacency or ())
-    ctx.save_for_backward(*inputs, *results, *options.tensors(), *tables)
-    if call is None:
-        traversal = traversal._replace(adjacency=None, table=None, stops=None)
-    ctx.numbers = traversal, options[TENSORS:], call
+    settings = arguments[3:]
+    ctx.save_for_backward(*arguments[:3], *results, *(settings[at] for at in _TENSOR_PLACES))
+    ctx.numbers = [None if at in _TENSOR_PLACES else x for at, x in enumerate(settings)]
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
     query, key, value, out, lse, *tensors = ctx.saved_tensors
-    traversal, numbers, call = ctx.numbers
-    grad_out = out.new_zeros(()).expand_as(out) if grad_out is None else grad_out
-    inputs, results = (query, key, value), Results(out, lse, grad_out, grad_lse)
-    if not tensors:
-        if way_down(*inputs, grad_out, grad_lse) == DIRECT:
-            return call.backward(inputs, results, False)
-        tensors = [None] * (TENSORS + 2)
-    place = 4 if call else _BIAS
-    of_bias = tensors[1] is not None and ctx.needs_input_grad[place]
-    direct = call is not None and way_down(*inputs, grad_out, grad_lse, *tensors) == DIRECT
-    # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
-    own = (*call.options.tensors(), traversal.table, traversal.stops) if direct else ()
-    if direct and all(map(operator.is_, tensors, own)):
-        grads = call.backward(inputs, results, of_bias)
-    else:
-        table, stops, *index = tensors[TENSORS:]
-        adjacency = Adjacency(*index) if index else None
-        traversal = traversal._replace(adjacency=adjacency, table=table, stops=stops)
-        saved = traversal, Options(*tensors[:TENSORS], *numbers)
-        if direct:
-            grads = Call(inputs, *saved).backward(inputs, results, of_bias)
-        else:
-            backward = _backward_with_bias if of_bias else _backward
-            grads = backward.dispatched(*inputs, *results, *flatten(*saved))
+    results, settings = _results(out, lse, grad_out, grad_lse), list(ctx.numbers)
+    for at, tensor in zip(_TENSOR_PLACES, tensors, strict=True):
+        settings[at] = tensor
+    of_bias = ctx.needs_input_grad[_BIAS]
+    grads = _gradients((query, key, value), results, settings, of_bias)
     grad_sinks = sink_gradient(tensors[0], results) if ctx.needs_input_grad[3] else None
-    return *grads[:3], grad_sinks, *((None,) * (place - 4) if of_bias else ()), *grads[3:]
+    return *grads[:3], grad_sinks, *[None] * (_BIAS - 4), *grads[3:]
 
 
-def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> Call:
+def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> tuple[Call, Arguments]:
     """A trace or an exported program brings other inputs than those that `attention` checked."""
     traversal, options = _unflatten(settings)
     _, _, queries, keys = sizes = _checks.inputs(*inputs, converted=True)
     q_offset = traversal.q_offset + (keys - queries if options.from_end else 0)
     _checks.companions(inputs[0], sizes, q_offset, options)
     _checks.tables(inputs[0], sizes, traversal)
-    return Call(inputs, traversal, options)
+    call = Call(inputs, traversal, options)
+    return call, call.given(options.tensors())
+
+
+def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call, given = _checked_call(arguments[:3], arguments[3:])
+    return call.forward(arguments[:3], given)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
@@ -151,19 +170,13 @@ def _flops(inputs: Any, settings: tuple[Any, ...], by_key: int, by_value: int) -
     return 2 * width * rules.pairs(query, key, *_unflatten(settings))
 
 
-# Eager autograd keeps the prepared call, the last argument, for the backward pass.
-_record = recorder(
-    "attention",
-    lambda ctx, x, results: _save(ctx, x[:3], results, x[5].traversal, x[5].options, x[5]),
-    _differentiate,
-)
 # The fake results' layout follows the inputs', so compilers must keep the traced strides.
 _TAGS = (torch.Tag.needs_exact_strides,)
 _forward = Operator(
     f"attention({_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor)",
-    lambda *x: _checked_call(x[:3], x[3:]).forward(x[:3]),
+    _compute,
     _fake_forward,
-    save=lambda ctx, x, results: _save(ctx, x[:3], results, *_unflatten(x[3:]), None),
+    save=_save,
     backward=_differentiate,
     cast=("query",),  # `Call` converts as much of the keys and values as it reads.
     flops=lambda *x: _flops(x[:3], x[3:], 1, 1),
@@ -173,13 +186,17 @@ _forward = Operator(
 
 
 def _backward_operator(name: str, of_bias: bool) -> Operator:
+    def compute(*x: Any) -> tuple[Tensor, ...]:
+        call, given = _checked_call(x[:3], x[7:])
+        return tuple(call.backward(x[:3], Results(*x[3:7]), of_bias, given))
+
     def fake(*x: Any) -> tuple[Tensor, ...]:
         grads, bias = [empty_output(each, each.shape[3]) for each in x[:3]], x[4 + _BIAS]
         return (*grads, bias.new_empty(bias.shape)) if of_bias else tuple(grads)
 
     return Operator(
         f"{name}({_INPUTS}, {_RESULTS}, {_SETTINGS}) -> ({', '.join(['Tensor'] * (3 + of_bias))})",
-        lambda *x: _checked_call(x[:3], x[7:]).backward(x[:3], Results(*x[3:7]), of_bias),
+        compute,
         fake,
         backward=_refuse_second_derivative,
         flops=lambda *x: _flops(x[:3], x[7:], 3, 2),

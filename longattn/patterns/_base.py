@@ -16,6 +16,9 @@ class Pattern(ABC):
     """Says which keys each query sees. Patterns have no setters, and can be pickled."""
 
     _causal_globals = False  # Whether `global_mask` shows no token a later one.
+    #: A fixed pattern's calls, for `ops._plans`. Windows share theirs, and differ by `_band`.
+    _plans: dict[Any, Any]
+    _band: Any = None
 
     @abstractmethod
     def to_dense(self, queries: int, keys: int, *, q_offset: int | None = None) -> torch.Tensor:

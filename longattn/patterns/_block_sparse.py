@@ -152,11 +152,9 @@ class BlockSparse(IndexedPattern):
     def _build(
         self, rows: Tensor, columns: Tensor, shape: tuple[int, ...], block_size: int, causal: bool
     ) -> "BlockSparse":
-        if not isinstance(causal, bool):
-            raise TypeError(f"causal must be True or False, got {causal!r}.")
         self._block_size = _indices.whole("block_size", block_size, least=1)
         self._layers = _indices.whole("The layout's heads", shape[0], 1) if len(shape) == 3 else 1
-        self._shape, self._causal = shape, causal
+        self._shape, self._causal = shape, _checks.flag("causal", causal)
         self._set_index(rows, columns, shape[-2], shape[-1], self._layers)
         return self
 

@@ -1,20 +1,17 @@
 """Count a pattern's entries without listing them, to refuse too many before any allocation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
-#: Compressed rows count their entries in 32 bits.
-MAX_ENTRIES = 2**31 - 1
+from longattn import _checks
+from longattn._spec.limits import MAX_ENTRIES
+from longattn.ops._strides import unexpanded
 
 
 def check(entries: int) -> None:
     """Refuse more than an index can count. Call it before those entries are listed."""
-    if entries > MAX_ENTRIES:
-        raise ValueError(
-            f"A pattern holds at most {MAX_ENTRIES} entries, got {entries}. "
-            "Use larger blocks, or split the sequence."
-        )
+    _checks.entries("A pattern", entries, "Use larger blocks, or split the sequence.")
 
 
 def check_marked(tensor: Tensor, marks: Callable[[Tensor], Tensor]) -> None:
@@ -22,11 +19,6 @@ def check_marked(tensor: Tensor, marks: Callable[[Tensor], Tensor]) -> None:
     if tensor.numel() > MAX_ENTRIES:
         stored = tensor[unexpanded(tensor.stride())]
         check(int(marks(stored).count_nonzero()) * int(tensor.numel() // stored.numel()))
-
-
-def unexpanded(strides: Sequence[int]) -> tuple[slice, ...]:
-    """Return the index that keeps one element of each broadcast axis."""
-    return tuple(slice(None if stride else 1) for stride in strides)
 
 
 def band(size: int, reach: int, extra: int = 0) -> int:

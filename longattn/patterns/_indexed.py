@@ -20,8 +20,6 @@ class IndexedPattern(Pattern):
 
     _index: Adjacency
     _copies: dict[str, Adjacency]
-    _plans: dict[Any, Any]  # See `ops._plans`.
-    _band = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

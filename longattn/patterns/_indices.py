@@ -1,13 +1,14 @@
 """Checks of the sizes, indices and masks that users describe patterns with."""
 
-import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _compressed
+from longattn.ops._strides import unexpanded
 from longattn.ops._tracing import frozen, recheck
 from longattn.patterns import _entries
 
@@ -19,14 +20,13 @@ class Entry(NamedTuple):
     value: int
 
 
-def whole(name: str, value: Any, least: int = 0) -> int:
-    """Return a whole number between `least` and MAX_LENGTH."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be a whole number, got {value!r}. Pass an int.")
-    number = operator.index(value)
+def whole(name: str, value: Any, least: int = 0, most: int | None = MAX_LENGTH) -> int:
+    """Return an integer within these bounds, which may be symbolic."""
+    number = _checks.integer(name, value)
     frozen(value, name)
-    if not least <= number <= MAX_LENGTH:
-        raise ValueError(f"{name} must be between {least} and {MAX_LENGTH}, got {number}.")
+    if number < least or (most is not None and number > most):
+        rule = f"at least {least}" if most is None else f"between {least} and {most}"
+        raise ValueError(f"{name} must be {rule}, got {number}.")
     return number
 
 
@@ -53,7 +53,7 @@ def _converted(data: Any) -> Tensor:
     if not strides or not hasattr(data, "astype"):
         return torch.tensor(data, device="cpu")
     # Torch refuses a NumPy array's reversed strides and foreign byte order, and fills a broadcast.
-    stored = data[_entries.unexpanded(strides)].astype(data.dtype.newbyteorder("="), order="C")
+    stored = data[unexpanded(strides)].astype(data.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(stored).expand(data.shape)
 
 

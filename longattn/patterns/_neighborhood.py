@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._grids import Axis, axes
-from longattn.patterns import _tables
+from longattn.patterns import _indices
 from longattn.patterns._base import Pattern, checked_state, storable, stored
 
 _NAMES = "grid", "kernel", "stride", "dilation", "causal"
@@ -102,8 +103,8 @@ def _per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
     if len(each) != count:
         raise ValueError(f"{name} must be one value or one per axis, {count}, got {value!r}.")
     if name == "causal":
-        return tuple(_tables.flag(name, x) for x in each)
-    return tuple(_tables.at_least(name, x, 1) for x in each)
+        return tuple(_checks.flag(name, x) for x in each)
+    return tuple(_indices.whole(name, x, 1, None) for x in each)
 
 
 def _dense(axis: Axis) -> Tensor:

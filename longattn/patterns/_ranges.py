@@ -8,8 +8,9 @@ from torch import Tensor
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
+from longattn.ops._call import positions
 from longattn.ops._dispatch import DISPATCHED, way_down
-from longattn.patterns import _tables
+from longattn.patterns import _indices, _tables
 from longattn.patterns._base import Pattern, checked_state, storable, stored
 
 _Device = torch.device | str | None
@@ -100,7 +101,7 @@ class Ranges(Pattern):
         """Each query sees its own chunk of `size` keys, or if `causal`, as far as itself."""
         own, size = _positions(queries, keys, q_offset, device), _bound("size", size, 1)
         start = own // size * size
-        return cls(start, own + 1 if _tables.flag("causal", causal) else start + size)
+        return cls(start, own + 1 if _checks.flag("causal", causal) else start + size)
 
     @classmethod
     def packed(
@@ -182,23 +183,20 @@ class Ranges(Pattern):
 
 def _positions(queries: int, keys: int, q_offset: int | Tensor | None, device: _Device) -> Tensor:
     """Return (queries, 1), or (batch, 1, queries, 1) for a tensor."""
-    queries = _tables.at_least("queries", queries, 0)
-    keys = _tables.at_least("keys", keys, 0)
-    q_offset = keys - queries if q_offset is None else q_offset
+    queries, keys = (
+        _indices.whole("queries", queries, 0, None),
+        _indices.whole("keys", keys, 0, None),
+    )
+    if isinstance(q_offset, Tensor) and q_offset.dim():
+        _checks.offsets(q_offset, q_offset.new_empty((q_offset.shape[0], 0, queries, 0)))
+        return positions(q_offset, queries, keys)[:, None, :, None]
     if not isinstance(q_offset, Tensor):
-        return (torch.arange(queries, device=device) + _checks.offset(q_offset, queries, keys))[
-            :, None
-        ]
-    own = torch.arange(queries, device=q_offset.device if q_offset.dim() else device)
-    if not q_offset.dim():
-        return (own + q_offset)[:, None]
-    _checks.offsets(q_offset, own.new_empty((q_offset.shape[0], 0, queries, 0)))
-    offsets = q_offset.long() if q_offset.dim() == 2 else q_offset.long()[:, None]
-    return (offsets + own)[:, None, :, None]
+        q_offset = _checks.offset(keys - queries if q_offset is None else q_offset, queries, keys)
+    return (torch.arange(queries, device=device) + q_offset)[:, None]
 
 
 def _bound(name: str, value: Any, least: int = 0) -> int:
-    return min(_tables.at_least(name, value, least), 2 * MAX_LENGTH)
+    return min(_indices.whole(name, value, least, None), 2 * MAX_LENGTH)
 
 
 def _check_axes(name: str, tensor: Any, axes: str, count: int) -> None:

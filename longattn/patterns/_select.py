@@ -9,7 +9,7 @@ from torch import Tensor
 from longattn import _checks
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
-from longattn.patterns import _tables
+from longattn.patterns import _indices, _tables
 from longattn.patterns._base import Pattern, checked_state, storable, stored
 
 
@@ -31,13 +31,13 @@ class Select(Pattern):
     """
 
     def __init__(self, index: Tensor, block: Sequence[int] = (1, 1), causal: bool = False) -> None:
-        self._index, self._causal = _tables.checked("index", index), _tables.flag("causal", causal)
+        self._index, self._causal = _tables.checked("index", index), _checks.flag("causal", causal)
         if not isinstance(block, Sequence) or len(block) != 2:
             raise TypeError(
                 f"block must be a pair, (queries to a row, keys to an entry), got {block!r}."
             )
-        rows, columns = (min(_tables.at_least("A block's side", x, 1), MAX_LENGTH) for x in block)
-        self._block = rows, columns
+        rows, columns = (_indices.whole("A block's side", x, 1, None) for x in block)
+        self._block = min(rows, MAX_LENGTH), min(columns, MAX_LENGTH)
 
     @property
     def index(self) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from longattn import _checks
-from longattn.ops._tracing import frozen
 from longattn.patterns import _indices
 
 
@@ -27,17 +26,3 @@ def checked(name: str, table: Any) -> Tensor:
         )
     _checks.entries(name, table.numel())
     return table
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}.")
-    return value
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    """Return an integer, which may be symbolic."""
-    value = _checks.integer(name, frozen(value, name))
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}.")
-    return value

@@ -27,6 +27,8 @@ class Window(Pattern):
     [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
     """
 
+    _plans: dict[Any, Any] = {}  # noqa: RUF012
+
     def __init__(
         self, left: int | None, right: int | None, dilation: int | Sequence[int] | Tensor = 1
     ) -> None:

@@ -1,14 +1,17 @@
 """A repeated call takes a shorter way, which must notice whatever has changed."""
 
 import gc
+import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from support import oracle
 
 import longattn
-from longattn import Graph, Window
+from longattn import BlockSparse, Graph, Window
+from longattn.ops._backends.cpu import tiled
 
 CHANGES = {
     "values": lambda q, k, v, m: (q.flip(2).contiguous(), -k, v + 1, m),
@@ -33,11 +36,116 @@ CHANGES = {
 @pytest.mark.parametrize("pattern", [Window(6, 0), Graph(torch.arange(12).view(4, 3))], ids=repr)
 def test_a_call_after_a_similar_one(pattern, change, masked):
     first = *oracle.inputs(4, 20, batch=2), torch.arange(40).view(2, 20) % 3 > 0 if masked else None
-    for *inputs, mask in first, first, *[CHANGES[change](*first)] * 2, first:
+    for *inputs, mask in *[first] * 3, *[CHANGES[change](*first)] * 3, first:
         with oracle.poisoned():
             results = longattn.attention(*inputs, pattern, key_mask=mask, return_lse=True)
         torch.testing.assert_close(results, oracle.attention(*inputs, pattern, key_mask=mask))
         assert results[0].transpose(1, 2).is_contiguous() != inputs[0].is_contiguous()
+
+
+def restrided(tensor, draw):
+    order = draw.sample(range(tensor.dim()), tensor.dim())
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(tensor.dim()))])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_plan_gives_the_bits_of_a_first_call(seed):
+    """One thing changes at a time, and all values change every time."""
+    draw, threads = random.Random(seed), torch.get_num_threads()
+    torch.manual_seed(seed)
+    window = Window(draw.choice([2, 5, None]), draw.choice([0, 1]), draw.choice([1, [1, 2]]))
+    fixed = Graph(torch.randint(20, (4, 3))), BlockSparse(torch.rand(2, 1, 5) < 0.7, 4)
+    pattern = [window, window, *fixed][seed % 4]
+    choices = {
+        "keys": [20, 21, 40, 1100] if pattern is window else [20],
+        "key_heads": [1, 2],
+        "dtype": oracle.DTYPES,
+        "layout": range(4),
+        "grad_layout": range(4),
+        "learns": [False, True],
+        "of_lse": [False, True],
+        "threads": [1, 3],
+        "autocast": [False, True],
+        "key_mask": [None, torch.bool, torch.int32],
+        "segment_ids": [None, torch.int64],
+        "sinks": [None, torch.float32, torch.float16],
+        "dropout_p": [0.0, 0.2, 0.6],
+        "scale": [None, 1, 0.5],
+        "q_offset": [None, None, 3],
+    }
+    case = {name: values[0] for name, values in choices.items()}
+
+    def run(pattern, step):
+        torch.manual_seed(step)
+        layouts = random.Random(case["layout"])
+        sizes = {name: case[name] for name in ("key_heads", "dtype")}
+        leaves = oracle.inputs(4, case["keys"], batch=2, seed=step, **sizes)
+        leaves = [restrided(x, layouts) if case["layout"] else x for x in leaves]
+        options = {name: case[name] for name in ("dropout_p", "scale", "q_offset")}
+        for name in filter(case.get, ("key_mask", "segment_ids")):
+            options[name] = restrided(torch.rand(2, case["keys"]) < 0.7, layouts).to(case[name])
+        if case["sinks"]:
+            leaves.append(options.setdefault("sinks", torch.randn(2).to(case["sinks"])))
+        leaves = [x.requires_grad_(case["learns"]) for x in leaves]
+        with torch.autocast("cpu", enabled=case["autocast"]):
+            results = longattn.attention(*leaves[:3], pattern, return_lse=True, **options)
+        if not case["learns"]:
+            return results
+        used, layouts = results[: 1 + case["of_lse"]], random.Random(case["grad_layout"])
+        grads = [restrided(torch.randn_like(x), layouts) for x in used]
+        return *results, *torch.autograd.grad(used, leaves, grads)
+
+    try:
+        for step in range(120):
+            if step % 4 == 0:
+                name = draw.choice([*choices, "keys", "learns"])
+                case[name] = draw.choice(choices[name])
+            torch.set_num_threads(case["threads"])
+            with mock.patch.object(pattern, "_plans", {}):
+                expected = run(pattern, step)
+            found = run(pattern, step)
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=str(case))
+            assert [x.stride() for x in found] == [x.stride() for x in expected], case
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("error", "change"),
+    [
+        (TypeError, {"scale": True}),
+        (TypeError, {"dropout_p": False}),
+        (ValueError, {"value": torch.ones(1, 2, 21, 16)}),
+        (ValueError, {"key_mask": torch.ones(1, 21).bool()}),
+        (ValueError, {"key_mask": torch.full((1, 20), 2)}),
+        (ValueError, {"sinks": torch.ones(3)}),
+    ],
+)
+def test_a_plan_lets_no_fault_through(error, change):
+    good = dict(zip(("query", "key", "value"), oracle.inputs(4, 20), strict=True))
+    good |= {"scale": 1, "dropout_p": 0, "sinks": torch.ones(2)}
+    for dtype in (torch.bool, torch.int64) * 3:
+        longattn.attention(pattern=Window(3, 0), key_mask=torch.ones(1, 20, dtype=dtype), **good)
+    with pytest.raises(error, match=next(iter(change))):
+        longattn.attention(
+            pattern=Window(3, 0), **good | {"key_mask": torch.ones(1, 20).bool()} | change
+        )
+
+
+def test_repeated_steps_and_a_growing_cache_skip_the_launch_code():
+    leaves, window = [x.requires_grad_() for x in oracle.inputs(4, 20)], Window(3, 0)
+
+    def step(keys):
+        longattn.attention(*leaves, window, dropout_p=0.1).sum().backward()
+        inputs = oracle.inputs(1, keys)
+        torch.testing.assert_close(
+            longattn.attention(*inputs, window), oracle.attention(*inputs, window)[0]
+        )
+
+    for keys in range(10, 14):
+        step(keys)
+    with mock.patch.multiple(tiled, forward=None, backward=None):
+        step(14)
 
 
 def test_a_plan_keeps_no_tensor_of_the_caller_and_no_pattern_alive():
@@ -46,7 +154,7 @@ def test_a_plan_keeps_no_tensor_of_the_caller_and_no_pattern_alive():
         Graph(torch.ones(4, 1).long()),
     )
     for pattern in Window(5, 0), graph:
-        for mask in tensors[3], None:
+        for mask in (tensors[3], None) * 3:
             longattn.attention(*tensors[:3], pattern, key_mask=mask)
     references = [weakref.ref(x) for x in (*tensors, graph._index.indices)]
     gc.disable()

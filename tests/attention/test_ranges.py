@@ -168,7 +168,7 @@ def test_offsets_far_outside_the_keys(device):
         (ValueError, "divide the 2 query heads", lambda: Ranges(*[QUERY.expand(1, 3, 40, 1)] * 2)),
         (ValueError, "batch of 1 or 1", lambda: Ranges(*[QUERY.expand(2, 1, 40, 1)] * 2)),
         (ValueError, "inputs' device", lambda: Ranges(QUERY, QUERY).to("meta")),
-        (ValueError, r"fewer than 2\*\*31", lambda: Ranges(*[QUERY.expand(40, 2**26)] * 2)),
+        (ValueError, "at most 2147483647", lambda: Ranges(*[QUERY.expand(40, 2**26)] * 2)),
         (ValueError, "size must be at least 1", lambda: Ranges.chunks(0, 40, 40)),
         (ValueError, "must not decrease", lambda: Ranges.packed(torch.tensor([25, 15]), 40)),
         (TypeError, "cu_seqlens must hold integers", lambda: Ranges.packed(KEY.float(), 40)),

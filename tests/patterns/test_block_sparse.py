@@ -59,7 +59,7 @@ def test_bigbird_depends_on_its_seed_alone():
         (lambda: BlockSparse([1, 0], 2), ValueError, r"got \(2,\)"),
         (lambda: BlockSparse([[1, 2]], 2), ValueError, r"layout\[0, 1\] is 2"),
         (lambda: BlockSparse([[1]], 0), ValueError, "block_size must be between 1"),
-        (lambda: BlockSparse([[1]], (2, 2)), TypeError, "block_size must be a whole number"),
+        (lambda: BlockSparse([[1]], (2, 2)), TypeError, "block_size must be an integer"),
         (lambda: BlockSparse([[1]], 2, causal="no"), TypeError, "causal"),
         (lambda: BlockSparse([[1]], 2).to_dense(3, 2), ValueError, "layout of 2 x 1, got 1 x 1"),
         (lambda: BlockSparse([[1, 1]], 2).to_dense(2, 2), ValueError, "of 1 x 1, got 1 x 2"),

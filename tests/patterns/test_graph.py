@@ -72,7 +72,7 @@ def test_later_edits_of_the_table_change_nothing():
         (lambda: Graph([[10**9]]), ValueError, "pass keys="),
         (lambda: Graph(torch.tensor([[2**63]], dtype=torch.uint64)), ValueError, r"index\[0, 0\]"),
         (lambda: Graph(torch.zeros(2, 2, device="meta").long()), ValueError, "meta"),
-        (lambda: Graph(TABLE, keys=5.0), TypeError, "whole number, got 5.0"),
+        (lambda: Graph(TABLE, keys=5.0), TypeError, "an integer, got 5.0"),
         (lambda: Graph.from_edges([[0, 1]] * 3), ValueError, r"\(2, edges\), got \(3, 2\)"),
         (lambda: Graph.from_edges([[0], [-1]]), ValueError, r"edge_index\[1, 0\] is -1"),
         (lambda: Graph.from_edges([[0], [3]], 3), ValueError, r"edge_index\[1\]\[0\] is 3"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import children
 
-from longattn import BlockSparse, Graph
+from longattn import BlockSparse, Graph, _checks
 from longattn.patterns import _entries
 
 HUGE = """
@@ -83,7 +83,8 @@ def test_a_pyramid_is_counted_exactly_beforehand(counts):
 
 
 def test_only_what_is_set_counts(monkeypatch):
-    monkeypatch.setattr(_entries, "MAX_ENTRIES", 8)
+    for module in _entries, _checks:
+        monkeypatch.setattr(module, "MAX_ENTRIES", 8)
     row = torch.tensor([0, 3, -1, -1])
     assert (
         Graph(row.expand(4, 4)).num_edges == Graph.from_dense(row.expand(4, 4) < 0).num_edges == 8

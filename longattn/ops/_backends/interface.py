@@ -77,12 +77,14 @@ class AttentionLauncher(Protocol):
       name `listed_size` keys. With `lines`, a line is not a block but a range of `order`, which
       lists `longest` queries at most, ascending. Other queries are left alone.
     - `by_key()` returns those fields for the keys, whose lists name queries.
-    - `fold` query heads in a row share a key head, a dilation and all tables.
+    - `fold` query heads in a row share a key head, a dilation and all tables. `tiled` takes
+      only 1 with dropout.
     - `bias`, `half_bias`, `positions`, `bias_kind` and `origin` are for `scoring.Bias`.
     - `sinks` is float32 (heads,).
     - With a `seed`, dropout keeps a weight whose hash reaches `threshold`, and multiplies it by
       `boost`. `longattn._spec.dropout` defines the hash.
-    - `replays` is a list, to which a launcher may add a quick way to repeat its forward pass.
+    - `launches` is a list, in which `launch` notes each kernel and its arguments.
+    - `shared` is a dictionary, where backward passes with the same results keep what they derive.
     - Only for `inference` may scores be rounded otherwise than the backward pass rounds them.
     """
 
@@ -91,7 +93,8 @@ class AttentionLauncher(Protocol):
 
         The log-sum-exp is in natural logarithms, and taken before dropout. With `suspend`, `tiled`
         writes what `empty_carry` allocates instead. Given that, a launch goes on over other keys,
-        and the result is as accurate as one launch.
+        and the result is as accurate as one launch. Once a window's keys outnumber its span, their
+        number must not change the launches: `cpu.replay` repeats them as a cache grows.
         """
 
     def backward(self, arguments: dict[str, Any]) -> None:
@@ -122,6 +125,16 @@ def line_sizes(arguments: dict[str, Any], length: int, dilation: int) -> tuple[i
     return min(dilation, length), -(-length // dilation)
 
 
+def widest(arguments: dict[str, Any]) -> int:
+    return max(arguments["key"].shape[3], arguments["value"].shape[3])
+
+
+def transposed(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys' lists, as `gather`'s kernels name them."""
+    by_key = arguments["by_key"]()
+    return {"transposed_lists": by_key["lists"], "transposed_indices": by_key["indices"]}
+
+
 @contextlib.contextmanager
 def bias_rows(arguments: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
     """Where all queries share one row of `grad_bias`, lend a launch `count` rows in its place."""
@@ -145,6 +158,4 @@ def empty_output(like: Tensor, size: int, dtype: torch.dtype | None = None) -> T
     if heads > 1 and length > 1 and 0 < head_stride < row_stride:
         strides = (length * heads * size, size, heads * size, 1)
         return like.new_empty_strided((batch, heads, length, size), strides, dtype=dtype)
-    if dtype is None:  # Parsing a keyword costs a third of a small allocation.
-        return like.new_empty(batch, heads, length, size)
     return like.new_empty(batch, heads, length, size, dtype=dtype)

@@ -22,7 +22,10 @@ def launch(signature: Signature, like: Tensor, arguments: Arguments, suffix: str
     """
     device = None if like.is_cpu else like.device
     name, absent = name_and_absent(signature, like.dtype, device, suffix)
-    runtime.kernel(name, device)(*signature.pack(absent | arguments))
+    arguments = absent | arguments
+    runtime.kernel(name, device)(*signature.pack(arguments))
+    if "launches" in arguments:  # They must not hold themselves, or tensors would linger.
+        arguments.pop("launches").append((name, signature, arguments))
 
 
 @functools.cache

@@ -78,6 +78,7 @@ def library():
 def attend(request, library, monkeypatch):
     """Send tensors on the CPU through the CUDA launch code, to a changed kernel."""
     choose = _backends.launcher
+    monkeypatch.setattr(Window, "_plans", {})
     monkeypatch.setattr(_backends, "launcher", lambda _, *x: choose(torch.device("cuda", 0), *x))
     monkeypatch.setattr(
         runtime,

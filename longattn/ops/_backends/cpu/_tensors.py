@@ -10,7 +10,7 @@ from longattn._spec.signatures.attention import CPU_TIDY
 from longattn.ops._backends.interface import Inputs, empty_output
 from longattn.ops._backends.launch import Arguments, launch
 
-FLOAT32 = torch.empty(0, device="cpu", dtype=torch.float32)  # Its `new_empty` is the quickest.
+HAS_REPLAY = True
 
 
 def constant(values: Any, dtype: torch.dtype) -> Tensor:
@@ -30,13 +30,10 @@ def dense_rows(tensor: Tensor) -> Tensor:
 
 def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
     """Return all that both forward kernels take, with new results."""
-    query, _, value = inputs
-    (batch, heads, queries, size), arguments = query.shape, settings.copy()
-    arguments["query"], arguments["key"], arguments["value"] = inputs
-    alike = value.shape[3] == size and query.is_contiguous()  # That takes half as long.
-    arguments["out"] = torch.empty_like(query) if alike else empty_output(query, value.shape[3])
-    arguments["lse"] = FLOAT32.new_empty(batch, heads, queries)
-    return arguments
+    query, key, value = inputs
+    lse = query.new_empty(*query.shape[:3], dtype=torch.float32)
+    out = empty_output(query, value.shape[3])
+    return settings | {"query": query, "key": key, "value": value, "out": out, "lse": lse}
 
 
 def results(arguments: Arguments, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -48,13 +45,7 @@ def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
     arguments = settings.copy()
     for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
         arguments[name] = tensor
-        alike = tensor.dtype is torch.float32 and tensor.is_contiguous()
-        grad = (
-            torch.empty_like(tensor)
-            if alike
-            else empty_output(tensor, tensor.shape[3], torch.float32)
-        )
-        arguments[f"grad_{name}"] = grad
+        arguments[f"grad_{name}"] = empty_output(tensor, tensor.shape[3], torch.float32)
     return arguments
 
 

@@ -4,7 +4,6 @@ import torch
 
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
-from longattn.ops._backends.cpu.replay import Replay
 from longattn.ops._backends.launch import Arguments, launch
 
 FEW_QUERIES = 16  # In a line.
@@ -35,5 +34,3 @@ def forward(arguments: Arguments) -> None:
     grouped = arguments["fold"] > 1 or queries > step
     signature = signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE
     launch(signature, query, arguments)
-    if reach <= DECODE_SPLIT and "replays" in arguments:
-        arguments["replays"].append(Replay(signature, arguments))

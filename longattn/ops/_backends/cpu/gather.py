@@ -4,7 +4,7 @@ import torch
 
 from longattn._spec.signatures import attention as signatures
 from longattn.ops._backends.cpu._tensors import dense_rows
-from longattn.ops._backends.interface import bias_rows
+from longattn.ops._backends.interface import bias_rows, transposed
 from longattn.ops._backends.launch import Arguments, launch
 
 _BIAS_ROWS = 64  # The most runs of queries that may add to a bias's gradient side by side.
@@ -25,8 +25,7 @@ def backward(arguments: Arguments) -> None:
     heads, threads = own["key"].shape[:2].numel(), torch.get_num_threads()
     own["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
     if not own["one_pass"]:
-        by_key = arguments["by_key"]()
-        own |= {f"transposed_{name}": by_key[name] for name in ("lists", "indices")}
+        own |= transposed(arguments)
     own["delta"] = torch.empty_like(own["lse"])
     with bias_rows(own, min(own["query"].shape[2], _BIAS_ROWS)) as shared:
         launch(signatures.CPU_GATHER_BACKWARD, own["query"], shared)

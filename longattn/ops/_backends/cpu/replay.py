@@ -1,42 +1,94 @@
-"""Repeats a call that took one small launch, whose Python would otherwise outlast its kernel."""
+"""Repeats the launches of a pass, whose Python would otherwise outlast small kernels."""
 
-import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from longattn import runtime
 from longattn._spec.signatures import Signature
-from longattn.ops._backends.cpu._tensors import FLOAT32
-from longattn.ops._backends.launch import Arguments, name_and_absent
+from longattn.ops._backends.cpu import tiled
+from longattn.ops._backends.interface import Inputs
+from longattn.ops._backends.launch import Arguments
 from longattn.runtime._loader import import_ffi
 
+#: What a pass allocates and leaves to its kernels to fill. Its results come first.
+_NEW = "out", "lse", "grad_query", "grad_key", "grad_value", "delta", "split_sums", "split_softmax"
+#: What follows from a fixed pattern and the sizes alone.
+_KEPT = {"dilations", "portions", "lists", "indices", "transposed_lists", "transposed_indices"}
+_MOST_REPLAYS = 8
 
-class Replay:
-    """A forward launch, for other tensors with the same sizes, strides and types."""
-
-    def __init__(self, signature: Signature, arguments: Arguments) -> None:
-        query, out = arguments["query"], arguments["out"]
-        self._name = name_and_absent(signature, query.dtype, None, "")[0]
-        absent = _converted(signature, query.dtype)
-        names, packed = [x.name for x in signature.arguments], signature.pack(absent | arguments)
-        self._between = packed[names.index("key_mask") + 1 : names.index("out")]
-        self._last, self._no_mask = packed[names.index("lse") + 1 :], absent["key_mask"]
-        self._like = out.shape == query.shape and out.stride() == query.stride()
-        self._out, self._lse = (out.shape, out.stride()), tuple(arguments["lse"].shape)
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        out = torch.empty_like(query) if self._like else query.new_empty_strided(*self._out)
-        lse, mask = FLOAT32.new_empty(*self._lse), self._no_mask if key_mask is None else key_mask
-        kernel = runtime.kernel(self._name, None)
-        kernel(query, key, value, mask, *self._between, out, lse, *self._last)
-        return out, lse
+#: Takes a shape, strides and a dtype. It is Inductor's, and a third quicker than `new_empty`.
+new_tensor = _empty_strided_cpu
+_Launch = tuple[str, Signature, Arguments]
 
 
-@functools.cache
-def _converted(signature: Signature, dtype: torch.dtype) -> Arguments:
-    """Return the absent tensors in the form that a call would give them each time."""
-    absent = name_and_absent(signature, dtype, None, "")[1]
-    return {name: import_ffi().from_dlpack(tensor) for name, tensor in absent.items()}
+class _Replay(NamedTuple):
+    layouts: list[tuple[Any, ...]]  # The shape, strides and dtype of each new tensor.
+    results: int
+    #: A kernel's name, and what picks its arguments from the call's tensors and these constants.
+    launches: list[tuple[str, Callable[..., Any], tuple[Any, ...]]]
+
+
+class Replays:
+    """The passes of one plan."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Replay | None] = {}
+        self._seen: tuple[Hashable, Hashable] = None, None  # A step has two passes.
+
+    def run(
+        self, launcher: Callable[..., Any], inputs: Inputs, given: Arguments, kind: Hashable
+    ) -> Sequence[Tensor]:
+        """Return `launcher(inputs, given)`. Calls of one `kind` may differ in values alone."""
+        kind = kind, get_num_threads(), tiled.has_extension()
+        if replay := self._known.get(kind):
+            layouts, count, steps = replay
+            new = (*starmap(new_tensor, layouts),)
+            tensors = (*inputs, *given.values(), *new) if given else inputs + new
+            for name, pick, constants in steps:
+                runtime.kernel(name, None)(*pick(tensors + constants))
+            return new[:count]
+        if kind in self._known or kind not in self._seen:  # A first call may well be the last.
+            self._seen = self._seen[-1], kind
+            return launcher(inputs, given)
+        launches: list[_Launch] = []
+        results = launcher(inputs, given | {"launches": launches})
+        if len(self._known) >= _MOST_REPLAYS:
+            self._known.clear()
+        named = dict(zip(("query", "key", "value"), inputs, strict=True)) | given
+        self._known[kind] = _recorded(launches, named, len(results))
+        return results
+
+
+def _recorded(launches: list[_Launch], given: Arguments, results: int) -> _Replay | None:
+    """Return None if a kernel took any other tensor, such as a copy of an input."""
+    taken = {name: x[name] for name in _NEW for _, _, x in launches if name in x}
+    new = {name: x for name, x in taken.items() if name not in given and x.numel()}
+    tensors, steps = given | new, []
+    for kernel, signature, arguments in launches:
+        constants = {}
+        for name, *_ in signature.arguments:
+            value = arguments[name]
+            if name in tensors:
+                if value is not tensors[name]:
+                    return None
+            elif not isinstance(value, Tensor):
+                constants[name] = value
+            elif not value.numel():
+                constants[name] = converted(value)
+            elif name in _KEPT:
+                constants[name] = value
+            else:
+                return None
+        places = {name: at for at, name in enumerate((*tensors, *constants))}
+        steps.append((kernel, operator.itemgetter(*signature.pack(places)), (*constants.values(),)))
+    return _Replay([(tuple(x.shape), x.stride(), x.dtype) for x in new.values()], results, steps)
+
+
+def converted(absent: Tensor) -> Any:
+    """Return an absent tensor's stand-in in the form that each call would give it anew."""
+    return import_ffi().from_dlpack(absent)

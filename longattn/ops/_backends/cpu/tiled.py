@@ -16,7 +16,7 @@ from longattn._spec.signatures.attention import (
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
 from longattn.ops._backends.cpu._tensors import constant, int_table
-from longattn.ops._backends.interface import bias_rows
+from longattn.ops._backends.interface import bias_rows, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _loader
 
@@ -41,16 +41,12 @@ def _forward(arguments: Arguments) -> None:
     else:
         rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
         arguments["share"] = -(-rows // tasks)
-    if "seed" in arguments:
-        arguments["fold"] = 1
     launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 
 
 def backward(arguments: Arguments) -> None:
     query, dilation = arguments["query"], arguments["dilation"]
     arguments["dilations"] = int_table(dilation)
-    if "seed" in arguments:
-        arguments["fold"] = 1
     (batch, key_heads, keys, _), step = arguments["key"].shape, max(dilation)
     sizes = batch * key_heads, query.shape[2], keys
     phases = _phases(*sizes, *_reach(arguments, step), step, arguments["adding"])
@@ -68,9 +64,8 @@ def _run(arguments: Arguments, phases: list[Tensor]) -> None:
 
 
 def _suffix(arguments: Arguments) -> str:
-    key, value = arguments["key"], arguments["value"]
-    wide = max(key.shape[3], value.shape[3]) > CPU_TILED_SIZE
-    return "_wide" * wide + PACKED * (key.dtype == torch.bfloat16 and has_extension())
+    packed = arguments["key"].dtype == torch.bfloat16 and has_extension()
+    return "_wide" * (widest(arguments) > CPU_TILED_SIZE) + PACKED * packed
 
 
 @functools.cache

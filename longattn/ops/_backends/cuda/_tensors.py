@@ -15,6 +15,7 @@ from longattn.ops._backends.interface import Inputs, bias_rows, empty_output
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._compressed import spans
 
+HAS_REPLAY = False  # Whether a tensor is copied depends on its address.
 _MAX_ROW_STRIDE_BYTES = 2**32 - 1
 _BIAS_CELLS_PER_QUERY, _LEAST_BIAS_CELLS = 320, 2**24
 
@@ -48,10 +49,6 @@ def gradients(arguments: Arguments, inputs: Inputs) -> list[Tensor]:
 def _trimmed(result: Tensor, like: Tensor, size: int) -> Tensor:
     """Drop the padding that made rows whole vectors."""
     return result if result.shape[3] == size else empty_output(like, size).copy_(result[..., :size])
-
-
-def widest(arguments: Arguments) -> int:
-    return max(arguments["key"].shape[3], arguments["value"].shape[3])
 
 
 def waves(arguments: Arguments) -> Iterator[Arguments]:

@@ -4,7 +4,8 @@ import torch
 
 from longattn._spec.signatures import Signature
 from longattn._spec.signatures import attention as signatures
-from longattn.ops._backends.cuda._tensors import waves, widest
+from longattn.ops._backends.cuda._tensors import waves
+from longattn.ops._backends.interface import transposed, widest
 from longattn.ops._backends.launch import Arguments, launch
 
 
@@ -13,11 +14,10 @@ def forward(arguments: Arguments) -> None:
 
 
 def backward(arguments: Arguments) -> None:
-    own, by_key = arguments | {"delta": torch.empty_like(arguments["lse"])}, arguments["by_key"]()
+    own = arguments | {"delta": torch.empty_like(arguments["lse"])}
     for wave in waves(own):
         _run(signatures.CUDA_GATHER_BACKWARD_QUERIES, wave)
-    own |= {f"transposed_{name}": by_key[name] for name in ("lists", "indices")}
-    _run(signatures.CUDA_GATHER_BACKWARD_KEYS, own)
+    _run(signatures.CUDA_GATHER_BACKWARD_KEYS, own | transposed(own))
 
 
 def _run(signature: Signature, arguments: Arguments) -> None:

@@ -9,8 +9,8 @@ from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures import Signature
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW
-from longattn.ops._backends.cuda._tensors import runs, waves, widest
-from longattn.ops._backends.interface import line_sizes
+from longattn.ops._backends.cuda._tensors import runs, waves
+from longattn.ops._backends.interface import line_sizes, widest
 from longattn.ops._backends.launch import Arguments, launch
 
 #: A launch aims for two blocks on each of an H100's multiprocessors. The number is the same for
@@ -28,8 +28,10 @@ def forward(arguments: Arguments) -> None:
 def backward(arguments: Arguments) -> None:
     query, key, dilation = arguments["query"], arguments["key"], arguments["dilation"]
     (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
-    own = arguments | {"statistics": arguments["lse"].new_empty((batch, heads, queries, 2))}
-    launch(signatures.CUDA_TILED_STATISTICS, query, own)
+    if not (shared := arguments.get("shared", {})):
+        shared["statistics"] = arguments["lse"].new_empty((batch, heads, queries, 2))
+        launch(signatures.CUDA_TILED_STATISTICS, query, arguments | shared)
+    own = arguments | shared
     for run in _by_queries(own):
         _run(signatures.CUDA_TILED_BACKWARD_QUERY, run, ["grad_query"], keys)
     for wave in waves(own) if "grad_bias" in own else ():
@@ -53,7 +55,7 @@ def backward(arguments: Arguments) -> None:
 
 def _by_queries(arguments: Arguments) -> Iterator[Arguments]:
     (_, heads, queries, _), fold = arguments["query"].shape, arguments["fold"]
-    fold = 1 if "seed" in arguments or queries * fold > MAX_LENGTH else fold
+    fold = 1 if queries * fold > MAX_LENGTH else fold
     return _runs(arguments, arguments["dilation"], heads, fold)
 
 

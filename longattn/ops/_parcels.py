@@ -1,0 +1,69 @@
+"""Cuts a backward pass into parcels of the batch and the heads, which run one after the other.
+
+Kernels write a bias's gradient for each batch item and head. If the bias is the same for many of
+them, only one parcel's gradient need exist at a time.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from longattn._spec.dropout import DROPOUT_STREAM
+from longattn.ops._backends.launch import Arguments
+
+#: A parcel's gradient has so many float32 cells, if a parcel can be that small.
+MOST_CELLS = 2**24
+_WORD = 2**32 - 1
+_BY_HEAD = {
+    *("query", "key", "value", "grad_query", "grad_key", "grad_value"),
+    *("out", "lse", "grad_out", "grad_lse", "bias", "half_bias", "boxes", "lists"),
+}
+_BY_ITEM = {"key_mask", "query_segments", "key_segments", "positions", "lines"}
+
+
+def parcels(arguments: Arguments, cells: int) -> Iterator[tuple[slice, slice, Arguments]]:
+    """Yield each parcel's batch items, heads and arguments. One head's gradient has `cells`."""
+    batch, heads, _, _ = arguments["query"].shape
+    if batch * heads * cells <= MOST_CELLS:
+        yield slice(None), slice(None), arguments
+        return
+    # Heads that have a key head or a table in common stay together.
+    counts = [arguments[name].shape[1] for name in ("key", "boxes", "lists") if name in arguments]
+    unit = math.lcm(heads // counts[0], *(heads // count for count in counts if count > 1))
+    if "by_key" in arguments:
+        arguments = arguments | {"by_key": functools.cache(arguments["by_key"])}
+    room = MOST_CELLS // cells
+    height, width = max(room // heads, 1), min(max(room // unit, 1) * unit, heads)
+    for item in range(0, batch, height):
+        for head in range(0, heads, width):
+            place = slice(item, item + height), slice(head, min(head + width, heads))
+            yield *place, _cut(arguments, *place, heads)
+
+
+def _cut(arguments: Arguments, items: slice, own: slice, heads: int) -> Arguments:
+    def of_heads(count: int) -> slice:
+        return slice(own.start * count // heads, -(-own.stop * count // heads))
+
+    parcel = arguments.copy()
+    for name, value in arguments.items():
+        if name in _BY_HEAD:
+            parcel[name] = value[items, of_heads(value.shape[1])]
+        elif name in _BY_ITEM:
+            parcel[name] = value[items]
+        elif name in ("dilation", "cells"):
+            parcel[name] = value[of_heads(len(value))]
+        elif name == "by_key":
+            parcel[name] = lambda whole=value: _cut(whole(), items, own, heads)
+        elif name == "globals":
+            parcel[name] = value[0][items], *(side.of_items(items) for side in value[1:])
+        elif name == "seed":
+            parcel[name] = _advanced(value, items.start * heads + own.start)
+    return parcel
+
+
+def _advanced(seed: Tensor, heads: int) -> Tensor:
+    """Return the seed that gives head 0 the dropout of a later one. See `_spec.dropout`."""
+    step = heads * DROPOUT_STREAM & _WORD
+    return ((seed >> 32) + step) << 32 | ((seed & _WORD) + step) & _WORD
