@@ -84,8 +84,15 @@ def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
 
 _CPU_LINES = *_COMMON, *_LINES, _table("dilations", "steps", optional=False)
 _CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS
+#: With one split of the keys, neither of these is needed.
+_CPU_SPLITS = (
+    _table("split_sums", "batch heads places splits value_size", "float32"),
+    _table("split_softmax", "batch heads places splits 2", "float32"),
+)
 #: `share` is the most rows that the caller wants in one task.
-CPU_TILED_FORWARD = Signature("tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, Argument("share"))
+CPU_TILED_FORWARD = Signature(
+    "tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, *_CPU_SPLITS, Argument("share")
+)
 #: `ops._backends.cpu.schedule.Portion` describes a row of `portions`.
 CPU_TILED_BACKWARD = Signature(
     "tiled_backward",
@@ -96,15 +103,7 @@ CPU_TILED_BACKWARD = Signature(
     _FOLD,
     _table("portions", "count 7", "int64", False),
 )
-#: With one split, this needs neither table of them.
-CPU_DECODE = Signature(
-    "decode",
-    *_CPU_LINES,
-    *_FORWARD,
-    _FOLD,
-    _table("split_sums", "batch heads places splits value_size", "float32"),
-    _table("split_softmax", "batch heads places splits 2", "float32"),
-)
+CPU_DECODE = Signature("decode", *_CPU_LINES, *_FORWARD, _FOLD, *_CPU_SPLITS)
 CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
 GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD, _FOLD)
 CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *GATHER_FORWARD.arguments)

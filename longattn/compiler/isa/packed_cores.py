@@ -11,9 +11,9 @@ from tvm import tirx
 from tvm.ir import StringImm
 from tvm.tirx.script import builder as T
 
-from longattn.compiler.cpu.program import Array, Workspace, local
-from longattn.compiler.ir import Expr, let, loop, steps
-from longattn.compiler.isa.vector_cores import Operand, Tile, VectorCores
+from longattn.compiler.cpu.program import Array, Workspace, index, local
+from longattn.compiler.ir import Expr, div, let, loop, steps
+from longattn.compiler.isa.vector_cores import Operand, Terms, Tile, VectorCores
 
 #: TVM turns bfloat16 into integers before LLVM sees it, so LLVM's own language makes the call.
 _WRAPPER = """
@@ -72,18 +72,20 @@ class PackedCores(VectorCores, ABC):
         order = [n * lanes + lane for lane in range(lanes) for n in range(count)]
         return [tirx.Shuffle(words, order[n * lanes : (n + 1) * lanes]) for n in range(count)]
 
-    def _product(self, count: Expr, left: Operand, right: Array, start: Tile) -> Tile:
-        def word(r: int, unit: Expr, n: int) -> Expr:
-            half = self.depth // 2
+    def _product(self, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
+        first = let(div(index(terms[0]), self.depth))
+
+        def word(r: int, step: Expr, n: int) -> Expr:
+            unit, half = first + step, self.depth // 2
             if not left.transposed:
                 return left.array[r, unit * half + n]
             row, column = divmod(r % self.v.lanes * half + n, self.v.lanes)
             return left.array[unit * self.depth + row, r - r % self.v.lanes + column]
 
-        def vector(unit: Expr, c: int, n: int) -> Expr:
-            return let(self.v.load(right, (unit * self.depth + n, c * self.v.lanes)))
+        def vector(step: Expr, c: int, n: int) -> Expr:
+            return let(self.v.load(right, ((first + step) * self.depth + n, c * self.v.lanes)))
 
-        return self._sum(let(steps(count, self.depth)), word, vector, start)
+        return self._sum(let(steps(terms[1], self.depth) - first), word, vector, start)
 
     @abstractmethod
     def _sum(

@@ -7,11 +7,12 @@ scalars. An instruction set with products of its own overrides these methods, an
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn.compiler.cpu.program import Array, Workspace
-from longattn.compiler.ir import Expr, let, loop, steps
+from longattn.compiler.cpu.program import Array, Workspace, index
+from longattn.compiler.ir import Expr, div, let, loop, minimum, select, steps
 from longattn.compiler.isa.vectors import Vectors
 
 #: What a row in scratch has beyond a head. An odd number of cache lines spreads rows over the
@@ -20,11 +21,21 @@ _SPARE = 16
 PITCH = MAX_HEAD_SIZE + _SPARE
 
 Tile = list[list[Expr]]  # Rows of vectors.
+Terms = tuple[Expr, Expr]  # Where a sum begins, at a multiple of `depth`, and where it ends.
 
 
 class Operand(NamedTuple):
     array: Array
     transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Span:
+    """A tile's `count` keys. At a band's edges, half of the tile has nothing to compute."""
+
+    count: Expr
+    late_begin: Expr  # The late vectors see no key before this one.
+    early_end: Expr  # The early ones see none from here on. It lies between the other two.
 
 
 class VectorCores:
@@ -36,6 +47,7 @@ class VectorCores:
         self.widest, self._pitch = widest, widest + _SPARE
         self.v, self.height, self.vectors, self.width = v, height, vectors, vectors * v.lanes
         self.columns = range(0, self.width, v.lanes)
+        self.early = -(-vectors // 2)  # So many vectors are the early ones.
         #: Runs before each register tile, where a prefetch costs least.
         self.idle: Callable[[], None] = lambda: None
 
@@ -83,24 +95,26 @@ class VectorCores:
         """Ready rows for products that sum over them. Zeros must fill the last `depth`."""
 
     def multiply(
-        self, scores: Array, rows: Array, panel: Array, count: Expr, size: Expr, factor: Expr = None
+        self, scores: Array, rows: Array, panel: Array, span: Span, size: Expr, factor: Expr = None
     ) -> None:
         """`scores[:count] = rows[:count, :size] @ panel[:size] * factor`, of factors and terms."""
         v = self.v
-        with loop(steps(count, self.height)) as group:
-            source, target = (x.moved(group * self.height) for x in (rows, scores))
-            self.idle()
-            sums = self._product(size, Operand(source), panel, v.zeros(self.height, self.vectors))
-            if factor is not None:
-                sums = [[x * v.splat(factor) for x in row] for row in sums]
-            v.store_tile(target, sums)
+        for begin, end, part in self._parts(span, self.height):
+            with loop(begin, end) as group:
+                source, target = (x.moved(group * self.height) for x in (rows, scores))
+                self.idle()
+                zeros = v.zeros(self.height, self.vectors)
+                sums = self._in_part(part, (0, size), Operand(source), panel, zeros)
+                if factor is not None:
+                    sums = [[x * v.splat(factor) for x in row] for row in sums]
+                v.store_tile(target, sums)
 
     def accumulate(
         self,
         panel: Array,
         weights: Array,
         rows: Array,
-        count: Expr,
+        span: Span,
         size: Expr,
         decay: Sequence[Expr] = (),
     ) -> None:
@@ -108,14 +122,17 @@ class VectorCores:
 
         Both operands are terms.
         """
-        v = self.v
+        v, parts = self.v, self._parts(span, self.depth)
         with loop(steps(size, self.height)) as group:
             source, target = rows.moved(0, group * self.height), panel.moved(group * self.height)
             self.idle()
             # The rows are summed on their own. Added one by one to a total that a dominant key
             # has made large, small terms would be rounded away, and the error grow with length.
-            zeros = v.zeros(self.height, self.vectors)
-            sums = self._product(count, Operand(source, transposed=True), weights, zeros)
+            sums, left = v.zeros(self.height, self.vectors), Operand(source, transposed=True)
+            for begin, end, part in parts:
+                sums = self._in_part(
+                    part, (begin * self.depth, end * self.depth), left, weights, sums
+                )
             for r, row in enumerate(sums):
                 for i, c in enumerate(self.columns):
                     old = v.load(target, (r, c))
@@ -123,36 +140,55 @@ class VectorCores:
             v.store_tile(target, sums)
 
     def spread(
-        self, sums: Array, weights: Array, rows: Array, count: Expr, size: Expr, live: Expr
+        self, sums: Array, weights: Array, rows: Array, span: Span, size: Expr, live: Expr
     ) -> None:
         """`sums[:count, :size] += weights[:count, :live] @ rows[:live, :size]`.
 
         The weights are factors, and the rows terms.
         """
-        v = self.v
-        self.clear_after(weights, count, self.height)  # Tiles run past.
+        v, middle = self.v, self.early * self.v.lanes
+        self.clear_after(weights, span.count, self.height)  # Tiles run past.
 
         def strip(column: Expr, vectors: int) -> None:
             source = rows.moved(0, column)
-            with loop(steps(count, self.height)) as group:
+            with loop(steps(span.count, self.height)) as group:
                 t = let(group * self.height)
                 factors, target = weights.moved(t), sums.moved(t, column)
                 start = [
                     [v.load(target, (r, c * v.lanes)) for c in range(vectors)]
                     for r in range(self.height)
                 ]
-                v.store_tile(target, self._product(live, Operand(factors), source, start))
+                begin = select(t >= span.early_end, index(middle), 0)
+                end = select(t + self.height <= span.late_begin, minimum(live, middle), live)
+                v.store_tile(target, self._product((begin, end), Operand(factors), source, start))
 
         v.in_groups(let(steps(size, v.lanes)), self.vectors, strip)
 
     def clear_after(self, weights: Array, count: Expr, rows: int) -> None:
         self.v.store_tile(weights.moved(count), self.v.zeros(rows, self.vectors))
 
-    def _product(self, count: Expr, left: Operand, right: Array, start: Tile) -> Tile:
-        """Return `start + left[:, :count] @ right[:count]`."""
+    def _parts(self, span: Span, unit: int) -> list[tuple[Expr, Expr, slice]]:
+        """Cut the keys, counted in units, into runs. Give each the vectors that may see it."""
+        ends = div(span.late_begin, unit), steps(span.early_end, unit), steps(span.count, unit)
+        late_begin, early_end, count = map(let, ends)
+        early, late = slice(0, self.early), slice(self.early, self.vectors)
+        if self.vectors == 1:
+            return [(0, count, early)]
+        both = slice(0, self.vectors)
+        return [(0, late_begin, early), (late_begin, early_end, both), (early_end, count, late)]
+
+    def _in_part(self, part: slice, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
+        """`_product` for some vectors of a tile. The others stay as they are."""
+        right = right.moved(0, part.start * self.v.lanes)
+        sums = self._product(terms, left, right, [row[part] for row in start])
+        return [[*a[: part.start], *b, *a[part.stop :]] for a, b in zip(start, sums, strict=True)]
+
+    def _product(self, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
+        """Return `start + left[:, begin:end] @ right[begin:end]`."""
+        begin, end = map(let, terms)
         return self.v.product(
             start,
-            count,
-            lambda r, t: left.array[(t, r) if left.transposed else (r, t)],
-            lambda t, c: self.v.load(right, (t, c * self.v.lanes)),
+            end - begin,
+            lambda r, t: left.array[(begin + t, r) if left.transposed else (r, begin + t)],
+            lambda t, c: self.v.load(right, (begin + t, c * self.v.lanes)),
         )

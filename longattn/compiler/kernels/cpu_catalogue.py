@@ -15,7 +15,7 @@ _TILED_STEPS = (
 )
 _WIDTHS = {"": attention.CPU_TILED_SIZE, "_wide": MAX_HEAD_SIZE}
 _GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
-_DECODE_SPACE = {"keys": (2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
+_DECODE_SPACE = {"keys": (1, 2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
 _PRODUCT_SPACE = {
     "rows": (2, 4, 6, 8),
     "columns": (2, 3, 4),
@@ -45,7 +45,8 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     }
     single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
     grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
-    alone = {"keys": 4, "vectors": 8, "chunk": 24}, _DECODE_SPACE
+    # A processor reads ahead best where keys are read one after the other.
+    alone = {"keys": 1, "vectors": 8, "chunk": 48}, _DECODE_SPACE
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
     tiled = []

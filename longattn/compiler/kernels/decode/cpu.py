@@ -1,115 +1,63 @@
 """Decoding on the CPU: all queries and heads that share a key head read each key once.
 
 A task takes some rows, each one query of one head, across one split of the keys. Keys and values
-are read where they lie, with vectors along the head, while the next chunk is prefetched. Splits
-have a fixed size and are merged in their order, so the bits do not depend on the threads.
+are read where they lie, with vectors along the head, while the next chunk is prefetched.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from longattn._spec.signatures.attention import CPU_DECODE, DECODE_SPLIT, TOP, TOTAL
+from longattn._spec.signatures.attention import CPU_DECODE
 from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace, index, local, tasks
+from longattn.compiler.cpu.program import Array, Function, Workspace, index
 from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
 from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.kernels.cpu_shares import Share, share_out
 from longattn.compiler.kernels.decode.stream import Stream
-from longattn.compiler.kernels.tiled.lines import Line, Lines
 from longattn.compiler.scoring import NOWHERE, Bias, Bounds
 
 _ROWS = 64  # The most in one task.
 _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
 
 
-class _Share(NamedTuple):
-    """A task's `count` rows, after the first `skipped` of a line."""
-
-    batch: Expr
-    head: Expr
-    line: Line
-    skipped: Expr
-    count: Expr
-
-    def where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
-        """Spare rows repeat the last one."""
-        return self.batch, *self.line.row(self.skipped + minimum(row, self.count - 1), self.head)
-
-    def partial(self, table: Array, row: Expr) -> Array:
-        """Return a row's part of a table of splits, which has room for `longest` tokens a line."""
-        n, member = ir.unravel(self.skipped + row, self.line.a.fold)
-        ordered = ir.given(self.line.a.lines)
-        first = ir.select(ordered, self.line.number * self.line.a.longest, self.line.first)
-        place = first + n * self.line.dilation
-        return table.at(self.batch, self.head + member, place)
-
-
 def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int) -> Any:
     """Work on `bundle` rows at a time: on `keys` for their scores, and on `vectors` of a value."""
     with Function(name) as function:
         s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
-        a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
-
-        def lines_of(head: Expr) -> tuple[Lines, Expr]:
-            lines = Lines(a, index(0), s.dilation(head), index(0), a.queries)
-            return lines, let(steps(lines.longest * a.fold, _ROWS))
-
-        most = Variable(0)
-        with loop(a.steps) as head:
-            lines, each = lines_of(head)
-            most.value = maximum(most.value, lines.count * each)
-        parts = let(most.value)
-
-        @contextmanager
-        def shares(splits: Expr) -> Iterator[tuple[_Share, Expr]]:
-            with tasks(a.batch * units * parts * splits) as task:
-                batch, unit, part, split = ir.unravel(task, units, parts, splits)
-                lines, each = lines_of(head := let(unit * a.fold))
-                number, part = ir.unravel(part, each)
-                line = lines.line(batch, let(minimum(number, lines.count - 1)))
-                count = let(minimum(line.count * a.fold - part * _ROWS, _ROWS))
-                with when(ir.all_of(number < lines.count, count > 0)):
-                    yield _Share(batch, head, line, let(part * _ROWS), count), split
-
-        with shares(a.splits) as (share, split):
-            _Rows(s, bundle, share).attend(split, **tile)
-        with when(a.splits > 1), shares(1) as (share, _), loop(share.count) as row:
-            _merge(s, share, row)
+        share_out(s, index(0), _ROWS, lambda share: _Rows(s, bundle, share).attend(**tile))
     return function.result
 
 
 class _Rows:
     """A task's rows, in bundles. A vector of scores holds a bundle's rows for a few keys."""
 
-    def __init__(self, s: CpuScoring, bundle: int, share: _Share) -> None:
+    def __init__(self, s: CpuScoring, bundle: int, share: Share) -> None:
         self.s, self.v, self.bundle, self.space = s, s.v, bundle, Workspace()
         self.share, self.bundles = share, let(steps(share.count, bundle))
         self.queries, self.sums = (self.space.array((_ROWS, PITCH)) for _ in range(2))
         self.known = self.space.array((_ROWS // bundle, _QUERY + 1, s.v.lanes), "int32")
         self.top, self.total = (self.space.array((_ROWS // bundle, s.v.lanes)) for _ in range(2))
 
-    def attend(self, split: Expr, keys: int, vectors: int, chunk: int) -> None:
-        s, (batch, head, line, _, _) = self.s, self.share
-        self._open(split)
+    def attend(self, keys: int, vectors: int, chunk: int) -> None:
+        s, share, line = self.s, self.share, self.share.line
+        self._open()
         residue = let((line.first + s.a.q_offset) % line.dilation)
-        shared = batch, ir.div(head, s.group)
+        shared = share.batch, ir.div(share.head, s.group)
         stream = Stream(s, self.space, shared, residue, line.dilation, chunk)
         scores = self.space.array((stream.capacity * self.bundle,))
         with loop(s.laps) as lap:
-            low, high = self._start_lap(lap)
-            begin = let(steps(low - residue, line.dilation) + split * DECODE_SPLIT)
-            end = let(steps(high + 1 - residue, line.dilation))
-            end = let(ir.select(split + 1 < s.a.splits, minimum(end, begin + DECODE_SPLIT), end))
+            low, high = share.keys(*self._start_lap(lap))
+            begin, end = (let(steps(key - residue, line.dilation)) for key in (low, high + 1))
             with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
                 stream.start_pass(bundle)
                 self._score(stream, bundle, scores, keys)
                 self._sum(stream, bundle, scores, self._weigh(stream, bundle, scores), vectors)
-        self._close(split)
+        self._close()
 
     def _sum(self, stream: Stream, bundle: Expr, weights: Array, decay: Array, most: int) -> None:
         v, sums = self.v, [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
@@ -145,21 +93,19 @@ class _Rows:
             for lane in range(0, self.v.lanes, self.bundle):
                 self.known[bundle, field, place + lane] = value
 
-    def _open(self, split: Expr) -> None:
+    def _open(self) -> None:
         s, v = self.s, self.v
         with loop(self.bundles * self.bundle) as row:
             where, (bundle, place) = self.share.where(row), ir.unravel(row, self.bundle)
             self._know(row, _HEAD, where[1:])
             v.read_row(self.queries.at(row), s.a.query.at(*where))
             v.fill_row(self.sums.at(row), s.a.value_size)
-            top, total = Variable(scoring.LOWEST), Variable(0.0)
-            with when(split == 0):
-                top.value, total.value = s.start(where)
-                with when(s.resumes):
-                    v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
+            top, total = self.share.start(where)
+            with when(self.share.resumes):
+                v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
             for lane in range(0, v.lanes, self.bundle):
-                self.top[bundle, place + lane] = top.value
-                self.total[bundle, place + lane] = 0.0 if lane else total.value
+                self.top[bundle, place + lane] = top
+                self.total[bundle, place + lane] = 0.0 if lane else total
 
     def _start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
         """Find the rows' bounds, and return the first and the last key that any may see."""
@@ -229,35 +175,10 @@ class _Rows:
         v.store(decays := self.space.array((v.lanes,)), 0, decay)
         return decays
 
-    def _close(self, split: Expr) -> None:
+    def _close(self) -> None:
         s, v = self.s, self.v
         with loop(self.share.count) as row:
             where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
             parts = [self.total[bundle, place + lane] for lane in range(0, v.lanes, self.bundle)]
             top, total, sums = self.top[bundle, place], sum(parts[1:], parts[0]), self.sums.at(row)
-
-            def leave() -> None:
-                v.write_row(
-                    self.share.partial(s.a.split_sums, row).at(split), lambda d: v.load(sums, d)
-                )
-                softmax = self.share.partial(s.a.split_softmax, row).at(split)
-                softmax[TOP], softmax[TOTAL] = top, total
-
-            ir.branch(s.a.splits > 1, leave, lambda: s.finish_row(where, sums, top, total))
-
-
-def _merge(s: CpuScoring, share: _Share, row: Expr) -> None:
-    v, softmax = s.v, share.partial(s.a.split_softmax, row)
-    sums, part = (local((PITCH,), "float32") for _ in range(2))
-    top, total = Variable(scoring.LOWEST), Variable(v.splat(0))
-    with loop(s.a.splits) as split:
-        top.value = maximum(top.value, softmax[split, TOP])
-    v.fill_row(sums, s.a.value_size)
-    with loop(s.a.splits) as split:
-        decay = scoring.decay(v, v.splat(softmax[split, TOP]), v.splat(top.value))
-        total.value = v.fma(decay, softmax[split, TOTAL], total.value)
-        v.read_row(part, share.partial(s.a.split_sums, row).at(split))
-        with loop(steps(s.a.value_size, v.lanes)) as step:
-            at = let(step * v.lanes)
-            v.store(sums, at, v.fma(decay, v.load(part, at), v.load(sums, at)))
-    s.finish_row(share.where(row), sums, top.value, v.first_lane(total.value))
+            self.share.close(row, sums, (top, total), lambda: s.finish_row(where, sums, top, total))

@@ -7,6 +7,8 @@ from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
 from longattn.ops._backends.launch import Arguments, launch
 
 FEW_QUERIES = 16  # In a line.
+_VECTOR, _COPY = 16, 10  # In rows: the widest vector, and what the copy of the keys costs.
+_FEWEST_TILED_KEYS = 128
 
 
 def serves(arguments: Arguments) -> bool:
@@ -19,10 +21,22 @@ def serves(arguments: Arguments) -> bool:
     )
 
 
-def forward(arguments: Arguments) -> None:
-    query, (_, _, keys, size) = arguments["query"], arguments["value"].shape
-    queries, step = arguments["longest"] or query.shape[2], min(arguments["dilation"])
-    reach = min(arguments["left"] + arguments["right"] + query.shape[2], -(-keys // step))
+def fills_tiles(arguments: Arguments, packed: bool) -> bool:
+    """Say whether so many rows share so many keys that the tiled kernels are the faster.
+
+    A row takes them three quarters of the time, or three eighths with `packed` products. But they
+    compute whole vectors of rows, and first copy the keys.
+    """
+    rows = -(-arguments["query"].shape[2] // max(arguments["dilation"])) * arguments["fold"]
+    if rows < _VECTOR or "lines" in arguments or _reach(arguments) < _FEWEST_TILED_KEYS:
+        return False
+    return packed or 3 * (rows + -rows % _VECTOR + _COPY) <= 4 * rows
+
+
+def split(arguments: Arguments) -> bool:
+    """Make room for the sums of each split of the keys, if there are several."""
+    query, size, reach = arguments["query"], arguments["value"].shape[3], _reach(arguments)
+    queries = arguments["longest"] or query.shape[2]
     if reach > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
         # This is a guess. A line's last split takes whatever the others leave.
         reach = int((boxes[..., HIGH] - boxes[..., LOW]).max()) + queries
@@ -31,6 +45,19 @@ def forward(arguments: Arguments) -> None:
         shape = *query.shape[:2], lines * queries, -(-reach // DECODE_SPLIT)
         arguments["split_sums"] = query.new_empty((*shape, size), dtype=torch.float32)
         arguments["split_softmax"] = query.new_empty((*shape, 2), dtype=torch.float32)
+    return reach > DECODE_SPLIT
+
+
+def forward(arguments: Arguments) -> None:
+    split(arguments)
+    query = arguments["query"]
+    queries, step = arguments["longest"] or query.shape[2], min(arguments["dilation"])
     grouped = arguments["fold"] > 1 or queries > step
     signature = signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE
     launch(signature, query, arguments)
+
+
+def _reach(arguments: Arguments) -> int:
+    """Return the most keys that the band leaves to a line."""
+    band = arguments["left"] + arguments["right"] + arguments["query"].shape[2]
+    return min(band, -(-arguments["key"].shape[2] // min(arguments["dilation"])))

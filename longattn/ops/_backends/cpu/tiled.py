@@ -33,11 +33,13 @@ def forward(arguments: Arguments) -> None:
 
 def _forward(arguments: Arguments) -> None:
     query, arguments["dilations"] = arguments["query"], int_table(arguments["dilation"])
-    if "lists" in arguments:
-        arguments["share"] = MAX_LENGTH  # Chunks depend on a stretch's first key: keep it fixed.
-    elif arguments["inference"] and decode.serves(arguments):
+    listed = "lists" in arguments
+    decoding = arguments["inference"] and not listed and decode.serves(arguments)
+    if decoding and not decode.fills_tiles(arguments, _packs(query)):
         decode.forward(arguments)
         return
+    if listed or (decoding and decode.split(arguments)):
+        arguments["share"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
     else:
         rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
         arguments["share"] = -(-rows // tasks)
@@ -64,8 +66,11 @@ def _run(arguments: Arguments, phases: list[Tensor]) -> None:
 
 
 def _suffix(arguments: Arguments) -> str:
-    packed = arguments["key"].dtype == torch.bfloat16 and has_extension()
-    return "_wide" * (widest(arguments) > CPU_TILED_SIZE) + PACKED * packed
+    return "_wide" * (widest(arguments) > CPU_TILED_SIZE) + PACKED * _packs(arguments["key"])
+
+
+def _packs(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bfloat16 and has_extension()
 
 
 @functools.cache

@@ -95,22 +95,22 @@ class _Backward(Sweep):
                 self.add_row(rows.at(self.chunk.positions[t]), scratch.at(t), factor)
 
     def visit(self, piece: Piece) -> None:
-        cores, bay, count, live = self.cores, piece.bay, piece.count, self.stretch.live(piece.tile)
+        cores, bay, span, live = self.cores, piece.bay, piece.span, self.stretch.live(piece.tile)
         size, value_size = self.a.size, self.a.value_size
         piece.score(self.weights, self.query_panel.at(bay), self.slopes)
         cores.multiply(
-            self.grad_scores, piece.values, self.grad_out_panel.at(bay), count, value_size
+            self.grad_scores, piece.values, self.grad_out_panel.at(bay), span, value_size
         )
         self.differentiate_softmax(piece)
         piece.to_terms(self.grad_terms, self.grad_scores)
         keys = self.key_terms.moved(piece.first)
-        cores.accumulate(self.grad_query_panel.at(bay), self.grad_terms, keys, count, size)
+        cores.accumulate(self.grad_query_panel.at(bay), self.grad_terms, keys, span, size)
         for sums, weights, rows, columns in (
             (self.grad_keys, self.grad_scores, self.query_rows, size),
             (self.grad_values, self.weights, self.grad_out_rows, value_size),
         ):
-            cores.to_factors(weights, weights, count, cores.width)
-            cores.spread(sums.moved(piece.first), weights, rows.at(bay), count, columns, live)
+            cores.to_factors(weights, weights, piece.count, cores.width)
+            cores.spread(sums.moved(piece.first), weights, rows.at(bay), span, columns, live)
 
     def open_tile(self, tile: Expr, bay: Expr) -> None:
         a, v, stretch, live = self.a, self.v, self.stretch, self.stretch.live(tile)

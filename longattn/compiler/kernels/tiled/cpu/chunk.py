@@ -48,6 +48,7 @@ class Chunk:
         stretch, a = self.stretch, self._scoring.a
         self.end = let(steps(high + 1 - self._residue, stretch.dilation))
         cursor = Variable(steps(low - self._residue, stretch.dilation))
+        self._wanted = Variable(0)  # The cursor, before it was last aligned.
         self._align(cursor)
         self._entry, self._last_entry = entry, last_entry = Variable(0), Variable(0)
         with when(self._listed):
@@ -56,7 +57,7 @@ class Chunk:
             first = index(own[stretch.line.number, 0])
             entry.value = ir.bisect(first, last_entry.value, lambda n: a.indices[n] < block)
         with ir.repeat_while(cursor.value <= NOWHERE):
-            self._count.value = 0
+            self._count.value, wanted = 0, let(self._wanted.value)
             ir.branch(
                 self._listed,
                 lambda: self._take_listed(cursor, entry, last_entry),
@@ -69,6 +70,8 @@ class Chunk:
                 cursor.value = NOWHERE + 1
             self.count, self.following = let(self._count.value), let(cursor.value)
             self._load()
+            if self._whole:
+                self._clear_values_before(wanted)
             yield
 
     @contextmanager
@@ -102,7 +105,14 @@ class Chunk:
 
     def _align(self, cursor: Variable) -> None:
         with when(ir.all_of(self._whole, ir.negate(self._listed), cursor.value < self.end)):
+            self._wanted.value = cursor.value
             cursor.value -= ir.mod(cursor.value, self._size)
+
+    def _clear_values_before(self, number: Expr) -> None:
+        """They are here only to align the rest. A weight of zero would not hide a NaN."""
+        with when(self.count > 0):
+            count = self.rank(let(self.position(number)))
+            self._cores.clear_rows(self.values, 0, count, self._scoring.a.value.shape[3])
 
     def _take_band(self, cursor: Variable) -> None:
         # Chunks end on multiples of their size, so no result depends on how stretches are cut.

@@ -7,14 +7,14 @@ from typing import Any
 from longattn._spec.signatures.attention import CPU_TILED_FORWARD
 from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
+from longattn.compiler.cpu.program import Array, Function, Workspace
 from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
 from longattn.compiler.isa.cpu_cores import cores_for
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.kernels.cpu_shares import Share, share_out
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
 from longattn.compiler.kernels.tiled.cpu.sweep import Sweep
-from longattn.compiler.kernels.tiled.lines import Lines
 
 
 def generate(
@@ -30,28 +30,11 @@ def generate(
         a = tiling.scoring.a
         size = let(minimum(steps(a.share, cores.width) * cores.width, tiling.longest))
 
-        units = let(ir.div(a.heads, a.fold))
+        def attend(share: Share) -> None:
+            head, rows = (share.batch, share.head), (share.skipped, share.count)
+            _Forward(Stretch(tiling, Workspace(), head, share.line, rows, (0, a.keys)), share).run()
 
-        def lines_of(head: Expr) -> tuple[Lines, Expr]:
-            """Return the lines, and how many stretches the longest has."""
-            lines = Lines(a, a.block_size, tiling.scoring.dilation(head), index(0), a.queries)
-            return lines, let(steps(lines.longest * a.fold, size))
-
-        most = Variable(0)
-        with loop(a.steps) as head:
-            lines, parts = lines_of(head)
-            most.value = maximum(most.value, lines.count * parts)
-        stretches = let(most.value)
-
-        with tasks(a.batch * units * stretches) as task:
-            batch, unit, number = ir.unravel(task, units, stretches)
-            head = batch, let(unit * a.fold)
-            lines, parts = lines_of(head[1])
-            number, part = ir.unravel(number, parts)
-            line = lines.line(batch, let(minimum(number, lines.count - 1)))
-            own = let(part * size), let(minimum(line.count * a.fold - part * size, size))
-            with when(ir.all_of(number < lines.count, own[1] > 0)):
-                _Forward(Stretch(tiling, Workspace(), head, line, own, (0, a.keys))).run()
+        share_out(tiling.scoring, a.block_size, size, attend)
     return function.result
 
 
@@ -60,15 +43,22 @@ class _Forward(Sweep):
 
     is_cut_by_threads = True
 
-    def __init__(self, stretch: Stretch) -> None:
+    def __init__(self, stretch: Stretch, share: Share) -> None:
         super().__init__(stretch)
+        self.share = share
         a, cores, space, bays = self.a, self.cores, stretch.space, stretch.most_tiles
         self.query_inputs, self.query_outputs = [a.query], [a.out]
-        self.opens_all = ir.any_of(ir.given(a.sinks), ir.given(a.carried_sums))
+        self.opens_all = ir.any_of(ir.given(a.sinks), ir.given(a.carried_sums), a.splits > 1)
         self.queries, self.sums = cores.panels(space, bays), cores.panels(space, bays)
         self.top, self.total = (space.array((bays, cores.width)) for _ in range(2))
         self.scores = space.array((self.chunk.capacity, cores.width))
         self.rows = cores.rows(space, cores.width)
+
+    def start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
+        keys = self.share.keys(*self.stretch.start_lap(lap))
+        with when(self.a.splits > 1):
+            self.stretch.narrow(*keys)
+        return keys
 
     def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
         keys, values, count = self.chunk.keys, self.chunk.values, self.chunk.count
@@ -84,9 +74,7 @@ class _Forward(Sweep):
             piece.update(self.scores, lambda weight, t, c: ir.select(keeps(t, c), weight, 0))
         sums = self.sums.at(piece.bay)
         piece.to_terms(self.scores, self.scores)
-        self.cores.accumulate(
-            sums, self.scores, piece.values, piece.count, self.a.value_size, decay
-        )
+        self.cores.accumulate(sums, self.scores, piece.values, piece.span, self.a.value_size, decay)
 
     def open_tile(self, tile: Expr, bay: Expr) -> None:
         a, stretch, cores, live = self.a, self.stretch, self.cores, self.stretch.live(tile)
@@ -101,10 +89,10 @@ class _Forward(Sweep):
         load(self.queries, a.query, cores.split_scale(a.scale)[0])
         cores.to_terms(self.queries.at(bay), self.queries.at(bay), a.size, cores.width)
         cores.clear(self.sums.at(bay), a.value_size)
-        with when(self.scoring.resumes):
+        with when(self.share.resumes):
             load(self.sums, a.carried_sums)
         with loop(cores.width) as lane:
-            start = self.scoring.start(stretch.row(tile, lane))
+            start = self.share.start(stretch.row(tile, lane))
             self.top[bay, lane], self.total[bay, lane] = start
         self.bias.open_tile(tile, bay, None)
 
@@ -144,7 +132,9 @@ class _Forward(Sweep):
         self.cores.to_rows(self.rows, self.sums.at(bay), self.a.value_size)
         with loop(self.stretch.live(tile)) as lane:
             softmax = [row[lane] for row in (top, total, *results)]
-            self.scoring.write(self.stretch.row(tile, lane), self.rows.at(lane), softmax)
+            where, sums = self.stretch.row(tile, lane), self.rows.at(lane)
+            row = tile * self.cores.width + lane
+            self.share.close(row, sums, softmax, lambda: self.scoring.write(where, sums, softmax))
 
     def skip_tile(self, tile: Expr) -> None:
         with loop(self.stretch.live(tile)) as lane:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from longattn.compiler.cpu.program import Array
 from longattn.compiler.ir import Expr, clamp, equal, let, loop, select, when
+from longattn.compiler.isa.vector_cores import Span
 from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.stretch import CELLS, QUERY
@@ -26,12 +27,15 @@ class Piece:
         self._scoring, self._cores = chunk.stretch.tiling.scoring, chunk.stretch.tiling.cores
         self.keys, self.values = chunk.keys.moved(first), chunk.values.moved(first)
         self.positions, self._bias = chunk.positions.moved(first), bias
+        early_last, late_first = self._stretch.seen_by_halves(tile)
+        early_end = clamp(chunk.rank(early_last + 1) - first, 0, count)
+        self.span = Span(count, clamp(chunk.rank(late_first) - first, 0, early_end), early_end)
 
     def score(self, scores: Array, queries: Array, slopes: Array | None = None) -> None:
         """Compute scores from a panel of queries, with -inf for what is not seen."""
         a = self._scoring.a
         factor = self._cores.split_scale(a.scale)[1]
-        self._cores.multiply(scores, self.keys, queries, self.count, a.size, factor)
+        self._cores.multiply(scores, self.keys, queries, self.span, a.size, factor)
 
         def cap(score: Expr, t: Expr, column: int) -> Expr:
             capped, slope = self._scoring.cap(score)

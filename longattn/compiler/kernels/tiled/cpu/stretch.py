@@ -1,6 +1,8 @@
 """The rows of one task of tiled attention, and which keys each tile of them may see."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW
 from longattn.compiler import ir
@@ -45,7 +47,7 @@ class Stretch:
         self.tiles = let(ir.steps(self.count, self.width))
         self.dropout = tiling.scoring.dropout(*head)  # With dropout, no heads are folded.
         self._known = space.array((CELLS + 2, self.most_tiles * self.width), "int32")
-        self._summaries = space.array((self.most_tiles, 4), "int64")
+        self._summaries = space.array((self.most_tiles, 6), "int64")
 
         fold = tiling.scoring.a.fold
         step, member = (Variable(x) for x in ir.unravel(rows[0], fold))
@@ -80,6 +82,10 @@ class Stretch:
         """Return the first and the last key that lie within the bounds of all its rows."""
         return let(self._summaries[tile, 2]), let(self._summaries[tile, 3])
 
+    def seen_by_halves(self, tile: Expr) -> tuple[Expr, Expr]:
+        """Return the last key that a tile's early rows may see, and the first that its late may."""
+        return let(self._summaries[tile, 5]), let(self._summaries[tile, 4])
+
     def seen_among(self, tiles: tuple[Expr, Expr], low: Expr, high: Expr) -> tuple[Expr, Expr]:
         """Return the first and the last key from `low` to `high` that a row of some tiles may see.
 
@@ -100,28 +106,48 @@ class Stretch:
         """Find the bounds for one lap. Return the first and the last key that any row may see."""
         low, high = Variable(NOWHERE), Variable(-1)
         with loop(self.tiles) as tile:
-            self._summarise(tile, lap)
+            self._bound(tile, lap)
+            self._summarise(tile)
             first, last = self.seen_by_some(tile)
             with when(first <= last):
                 low.value, high.value = minimum(low.value, first), maximum(high.value, last)
         return let(low.value), let(high.value)
 
-    def _summarise(self, tile: Expr, lap: Expr) -> None:
-        s, summary = self.tiling.scoring, [Variable(start) for start in (NOWHERE, -1, 0, NOWHERE)]
+    def narrow(self, low: Expr, high: Expr) -> None:
+        """Hide all keys but those from `low` to `high`, for the rest of the lap."""
+        with loop(self.tiles * self.width) as m:
+            self._known[0, m] = maximum(index(self._known[0, m]), low)
+            self._known[1, m] = minimum(index(self._known[1, m]), high)
+        with loop(self.tiles) as tile:
+            self._summarise(tile)
+
+    def _bound(self, tile: Expr, lap: Expr) -> None:
+        s = self.tiling.scoring
         with loop(self.width) as lane:
             where, m = self.row(tile, lane), let(tile * self.width + lane)
-            bounds = s.bounds(where, self.dilation, lap)
-            for field, value in enumerate(bounds):
+            for field, value in enumerate(s.bounds(where, self.dilation, lap)):
                 self._known[field, m] = value
             with when(s.celled):
                 box = s.box(where, lap)
                 self._known[CELLS, m], self._known[CELLS + 1, m] = box[CELL_LOW], box[CELL_HIGH]
-            low, high = index(bounds.low), index(bounds.high)
-            some = ir.select(low <= high, low, NOWHERE), ir.select(low <= high, high, -1)
-            merges = minimum, maximum, maximum, minimum
-            for cell, merge, value in zip(summary, merges, (*some, low, high), strict=True):
-                cell.value = merge(cell.value, value)
-        summary[0].value = maximum(summary[0].value, self._keys[0])
-        summary[1].value = minimum(summary[1].value, self._keys[1] - 1)
-        for field, cell in enumerate(summary):
-            self._summaries[tile, field] = cell.value
+
+    def _summarise(self, tile: Expr) -> None:
+        cores, live = self.tiling.cores, self.live(tile)
+        v, bounds = cores.v, [self.bounds(tile, column) for column in cores.columns]
+
+        def overall(merge: Callable[..., Expr], start: int, vectors: Sequence[Expr]) -> Expr:
+            return index(v.reduce(reduce(merge, vectors, v.splat(start, "int32")), merge))
+
+        firsts = [let(ir.select(low <= high, low, NOWHERE)) for low, high, _ in bounds]
+        lasts = [let(ir.select(low <= high, high, -1)) for low, high, _ in bounds]
+        late_first = overall(minimum, NOWHERE, firsts[cores.early :])
+        summary = (
+            maximum(overall(minimum, NOWHERE, firsts), self._keys[0]),
+            minimum(overall(maximum, -1, lasts), self._keys[1] - 1),
+            overall(maximum, 0, [each.low for each in bounds]),
+            overall(minimum, NOWHERE, [each.high for each in bounds]),
+            ir.select(live > cores.early * v.lanes, late_first, NOWHERE),
+            overall(maximum, -1, lasts[: cores.early]),
+        )
+        for field, value in enumerate(summary):
+            self._summaries[tile, field] = value

@@ -9,7 +9,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from longattn.compiler.cpu.program import Array, index
-from longattn.compiler.ir import Expr, Variable, all_of, any_of, branch, let, loop, when
+from longattn.compiler.ir import (
+    Expr,
+    Variable,
+    all_of,
+    any_of,
+    branch,
+    div,
+    let,
+    loop,
+    maximum,
+    minimum,
+    steps,
+    when,
+)
 from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
@@ -54,12 +67,17 @@ class Sweep(ABC):
     def visit_chunk(self, visit_pieces: Callable[[], None]) -> None:
         """Handle the chunk in scratch."""
 
+    def start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
+        """Return the first and the last key of a lap."""
+        return self.stretch.start_lap(lap)
+
     def run(self) -> None:
         """Generate the pass."""
         self._open = Variable(0)  # `_free` is a stack of bays, whose top is at this index.
+        self._closed_rows = Variable(0)
         with loop(self.stretch.tiles) as tile:
             self._states[tile], self._free[tile] = _WAITING, tile
-        with loop(self.scoring.laps) as lap, self.chunk.each(*self.stretch.start_lap(lap)):
+        with loop(self.scoring.laps) as lap, self.chunk.each(*self.start_lap(lap)):
             self.visit_chunk(lambda: self._visit_pieces(lap + 1 >= self.scoring.laps))
 
     def _visit_pieces(self, last_lap: Expr) -> None:
@@ -87,6 +105,7 @@ class Sweep(ABC):
                     lambda: self._close(tile),
                 )
                 states[tile] = _CLOSED
+                self._closed_rows.value += self.stretch.width
 
     def _close(self, tile: Expr) -> None:
         self._open.value -= 1
@@ -103,12 +122,16 @@ class Sweep(ABC):
         with loop(stretch.tiles) as tile:
             for rows, end in zip((opened, closed), stretch.seen_by_some(tile), strict=True):
                 rows.value += index(end < following) * stretch.width
+        # With few tiles there are few steps, and each must fetch more.
+        busy = maximum(opened.value - self._closed_rows.value, stretch.width)
+        each = (stretch.tiling.chunk + self.a.value_size) * div(busy, stretch.width)
+        rate = let(steps(stretch.tiling.chunk * self.cores.height, each))
         shared = stretch.batch, stretch.key_head
         keys = [*self.scoring.key_rows(*shared), *(x.at(*shared) for x in self.key_outputs)]
         streams = (self.query_inputs, let(opened.value)), (self.query_outputs, let(closed.value))
 
         def step() -> None:
-            with when(done.value < stretch.tiling.chunk):
+            with loop(minimum(rate, stretch.tiling.chunk - done.value)):
                 with chunk.upcoming(done.value) as key:
                     for rows in keys:
                         rows.prefetch(key)
