@@ -212,6 +212,14 @@ def test_a_step_on_a_cache(device, no_waiting, options, kind, queries):
     close(own[1:3], stored(kind, after)[0])
 
 
+@pytest.mark.parametrize("hidden", [{"cache_leftpad": ints(33)}, {"window_size": (17, 0)}])
+def test_what_a_cache_holds_before_the_keys_in_sight_has_no_effect(cpu_target, hidden):
+    q, (k, v) = torch.randn(1, 20, 2, 16).bfloat16(), torch.randn(2, 1, 70, 2, 16).bfloat16()
+    wanted = fa.flash_attn_with_kvcache(q, k, v, **hidden)
+    k[:, :33] = v[:, :33] = NAN
+    assert torch.equal(fa.flash_attn_with_kvcache(q, k, v, **hidden), wanted)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_page_may_repeat_and_those_out_of_sight_may_be_any(device, dtype):
     q, (k, v) = torch.randn(1, 1, 4, 16).to(dtype), torch.randn(2, 3, 16, 2, 16).to(dtype)
