@@ -19,4 +19,5 @@ def register(name: str) -> None:
         if folder in transformers.CONFIG_MAPPING:
             module = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
             if classes := getattr(module, table, None):
-                classes[name] = classes.get("sdpa") or derived(classes["eager"], f"_{folder}")
+                stock = classes.get("sdpa", classes["eager"])
+                classes[name] = derived(stock, "_gpt_neo") or stock

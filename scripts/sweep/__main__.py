@@ -48,7 +48,9 @@ def listing(verdicts: dict[str, compare.Verdict]) -> str:
         compare.REFUSED: "Refused by `patch`",
         compare.UNTESTED: "Not compared, for want of a tiny model with inputs",
     }
-    paragraphs = [f"transformers {transformers.__version__} has {len(verdicts)} of them."]
+    paragraphs = [
+        f"transformers {transformers.__version__} has {len(verdicts)} such architectures."
+    ]
     for group, title in titles.items():
         if names := groups[group]:
             paragraphs.append(

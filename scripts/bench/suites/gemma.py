@@ -39,5 +39,5 @@ def run(quick: bool) -> Iterator[Figure]:
     case = f"Gemma 3 1B's first {config.num_hidden_layers} layers"
     times = best_times(models, prefill, 1)
     yield speedup(f"{case}, prefill of {length} tokens", times, at_least=1)
-    times = best_times(models, generate, 4)
+    times = best_times(models, generate, 6)
     yield speedup(f"{case}, {NEW_TOKENS} tokens after {length}", times, at_least=1)
