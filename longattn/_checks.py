@@ -214,7 +214,9 @@ def flag(name: str, value: Any) -> bool:
 
 
 def offset(q_offset: Any, queries: int, keys: int) -> int:
-    """Return the key position of query 0."""
+    """Return the key position of query 0. By default the queries are the last keys."""
+    if q_offset is None:
+        return keys - queries
     if isinstance(q_offset, Tensor):
         raise TypeError(f"q_offset must be an integer, got a tensor, {q_offset}. Use int().")
     q_offset = integer("q_offset", q_offset)

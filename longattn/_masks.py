@@ -43,7 +43,7 @@ class Masks:
         if queries is None:
             queries = keys if query_ids is None else query_ids.shape[1]
         queries = _checks.integer("queries", queries)
-        q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
+        q_offset = _checks.offset(q_offset, queries, keys)
         for name, mask in ("key_mask", real), ("global_mask", marked):
             if mask is not None:
                 _checks.companion(name, mask, first, "(batch, keys)", (batch, keys))

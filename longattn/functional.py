@@ -164,7 +164,7 @@ def attention(
     if traced:  # Under torch.jit.trace, sizes are tensors, as is any number made from them.
         from_end, q_offset = q_offset is None, frozen(q_offset, "q_offset")
         scale, softcap = frozen_float(scale, "scale"), frozen_float(softcap, "softcap")
-    q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
+    q_offset = _checks.offset(q_offset, queries, keys)
     traversal = pattern._traversal(heads, queries, keys, 0 if from_end else q_offset, query.device)
     if traversal.table is not None or traversal.grid:
         _checks.tables(query, sizes, traversal)

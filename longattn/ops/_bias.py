@@ -26,8 +26,7 @@ class BiasTable:
     ) -> None:
         """`distances` are the least and the greatest from a query to a key that it may see."""
         self._shape, self._dtype, self._sizes = source.shape, source.dtype, sizes
-        self._leading = _four_axes(source, kind).shape[:3]
-        self._count, self._used = _four_axes(source, kind).shape[3], slice(None)
+        (*self._leading, self._count), self._used = _four_axes(source, kind).shape, slice(None)
         if kind == BY_DISTANCE and distances is not None:  # The rest of a long table costs nothing.
             first, last = (min(max(origin + x, 0), self._count - 1) for x in distances)
             self._used, origin = slice(first, last + 1), origin - first

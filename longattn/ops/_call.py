@@ -10,7 +10,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import BY_KEY
 from longattn.ops import _backends, _masks, _traversal
-from longattn.ops._backends.interface import Inputs, Traversal, empty_output
+from longattn.ops._backends.interface import INPUTS, Inputs, Traversal, empty_output
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
@@ -80,7 +80,7 @@ class Call:
         prepared: bool = False,
         plan: bool = False,
     ) -> None:
-        """If `prepared`, `given` will get masks that are. A `plan` has no bias or global tokens."""
+        """`prepared` says that `given` will get `masks`. A `plan` has no bias or global tokens."""
         (query, key, value), self.traversal, self.numbers = inputs, traversal, options[TENSORS:]
         (batch, heads, queries, size), keys = query.shape, key.shape[2]
         if options.from_end:
@@ -129,13 +129,12 @@ class Call:
         if sinks is not None:
             given["sinks"] = sinks.detach().float().contiguous()
         if bias is not None:
-            given["source"] = bias
+            given["source"] = bias  # Its table may be large, so each pass makes its own.
         if masks is None and not (real is key_ids is marked is None):
             real = None if real is None else _masks.flags("key_mask", real, self._reach)
             key_ids = key_ids[:, self._reach] if self._reach and key_ids is not None else key_ids
-            masks = (
-                {} if self._empty else _masks.prepare(real, marked, query_ids, key_ids, self._own)
-            )
+            if not self._empty:
+                masks = _masks.prepare(real, marked, query_ids, key_ids, self._own)
         return given | masks if masks else given
 
     def forward(self, inputs: Inputs, given: Arguments = _NOTHING) -> tuple[Tensor, Tensor]:
@@ -152,11 +151,8 @@ class Call:
 
     def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
         """Serve a window over any number of keys, the last of which are the queries'."""
-        (left, right, dilation), queries, keys = (
-            self.traversal[:3],
-            inputs[0].shape[2],
-            inputs[1].shape[2],
-        )
+        left, right, dilation = self.traversal[:3]
+        queries, keys = inputs[0].shape[2], inputs[1].shape[2]
         given["q_offset"] = keys - queries
         if not self._replays:
             return self._forward(inputs, given)
@@ -185,26 +181,34 @@ class Call:
         return grads
 
     def _forward(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
-        arguments = self._tensors.for_forward(inputs, self._with(given, inputs[0].dtype))
+        arguments, query = self._arguments(inputs, given), inputs[0]
+        out = arguments["out"] = empty_output(query, arguments["value"].shape[3])
+        lse = arguments["lse"] = query.new_empty(query.shape[:3], dtype=torch.float32)
         self._launcher_for(arguments).forward(arguments)
-        return self._tensors.results(arguments, inputs)
+        return _trimmed(out, query, inputs[2]), lse
 
     def _backward(self, inputs: Inputs, given: Arguments, of_bias: bool = False) -> list[Tensor]:
-        arguments = self._tensors.for_backward(inputs, self._with(given, inputs[0].dtype))
-        if not of_bias:
-            self._launch_backward(arguments)
-            return self._tensors.gradients(arguments, inputs)
-        grad_bias = self._bias.gradient(arguments, self._launch_backward)
-        return [*self._tensors.gradients(arguments, inputs), grad_bias]
+        arguments, grads = self._arguments(inputs, given), []
+        arguments |= {name: self._tensors.readable(given[name]) for name in ("out", "grad_out")}
+        for name, x in zip(INPUTS, inputs, strict=True):
+            grads.append(empty_output(x, arguments[name].shape[3], self._tensors.GRAD_DTYPE))
+            arguments[f"grad_{name}"] = grads[-1]
 
-    def _launch_backward(self, arguments: Arguments) -> None:
-        self._launcher_for(arguments).backward(arguments)
+        def launch(arguments: Arguments) -> None:
+            self._launcher_for(arguments).backward(arguments)
 
-    def _with(self, given: Arguments, dtype: torch.dtype) -> Arguments:
-        settings = self._settings | given
+        if of_bias:
+            grads.append(self._bias.gradient(arguments, launch))
+        else:
+            launch(arguments)
+        return [*map(_trimmed, grads, inputs, inputs), *grads[3:]]
+
+    def _arguments(self, inputs: Inputs, given: Arguments) -> Arguments:
+        arguments = self._settings | given
+        arguments.update(zip(INPUTS, map(self._tensors.readable, inputs), strict=True))
         if "source" in given:
-            settings |= self._bias.settings(given["source"], dtype)
-        return settings
+            arguments |= self._bias.settings(given["source"], inputs[0].dtype)
+        return arguments
 
     def _launcher_for(self, arguments: Arguments) -> Any:
         if "globals" not in arguments:
@@ -217,6 +221,12 @@ class Call:
             first, count = self._reach.start, self._reach.stop - self._reach.start
             key, value = key.narrow(2, first, count), value.narrow(2, first, count)
         return query, key.to(query.dtype), value.to(query.dtype)
+
+
+def _trimmed(result: Tensor, like: Tensor, as_wide: Tensor) -> Tensor:
+    """Drop any padding that `readable` gave the rows."""
+    size = as_wide.shape[3]
+    return result if result.shape[3] == size else empty_output(like, size).copy_(result[..., :size])
 
 
 def _whole(grad: Tensor, of: Tensor, reach: slice | None) -> Tensor:

@@ -112,7 +112,7 @@ class BlockSparse(IndexedPattern):
         """Return a bool mask on the CPU, (queries, keys) or (heads, queries, keys)."""
         queries, keys = _indices.whole("queries", queries), _indices.whole("keys", keys)
         self._check_fits(queries, keys)
-        q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
+        q_offset = _checks.offset(q_offset, queries, keys)
         rows, columns = torch.arange(queries, device="cpu"), torch.arange(keys, device="cpu")
         mask = self.layout[..., rows // self._block_size, :][..., columns // self._block_size]
         if self._causal:

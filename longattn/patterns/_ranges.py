@@ -191,7 +191,7 @@ def _positions(queries: int, keys: int, q_offset: int | Tensor | None, device: _
         _checks.offsets(q_offset, q_offset.new_empty((q_offset.shape[0], 0, queries, 0)))
         return positions(q_offset, queries, keys)[:, None, :, None]
     if not isinstance(q_offset, Tensor):
-        q_offset = _checks.offset(keys - queries if q_offset is None else q_offset, queries, keys)
+        q_offset = _checks.offset(q_offset, queries, keys)
     return (torch.arange(queries, device=device) + q_offset)[:, None]
 
 

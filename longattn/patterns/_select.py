@@ -62,7 +62,7 @@ class Select(Pattern):
         """Return a bool mask on the CPU, with the table's batch and heads if it has them."""
         (rows, columns), index = self._block, self._index.cpu().long()
         _checks.table_rows("Select", index, queries, rows)
-        q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
+        q_offset = _checks.offset(q_offset, queries, keys)
         own, each = (torch.arange(n, device="cpu") for n in (queries, keys))
         limit = -(-keys // columns)
         blocks = index.new_zeros((*index.shape[:-1], limit + 1), dtype=torch.bool)

@@ -62,7 +62,7 @@ class Window(Pattern):
         Its shape is (queries, keys), or (heads, queries, keys) with a dilation per head.
         """
         queries, keys = _indices.whole("queries", queries), _indices.whole("keys", keys)
-        q_offset = keys - queries if q_offset is None else _checks.offset(q_offset, queries, keys)
+        q_offset = _checks.offset(q_offset, queries, keys)
         positions = torch.arange(queries, device="cpu")[:, None] + q_offset
         gap = torch.arange(keys, device="cpu") - positions
         masks = [

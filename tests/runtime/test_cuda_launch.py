@@ -31,7 +31,7 @@ def test_no_value_is_read_back(pattern, device, no_waiting):
 def test_aligned_rows_are_not_copied():
     fused = torch.zeros(2, 9, 3, 4, 16, dtype=torch.float16)
     view = fused[:, :, 1].transpose(1, 2)
-    assert _tensors.vector_rows(view).data_ptr() == view.data_ptr()
+    assert _tensors.readable(view).data_ptr() == view.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_aligned_rows_are_not_copied():
 )
 def test_other_rows_are_copied_and_padded(view):
     tensor = view(torch.randn(1, 3, 16))
-    rows, size = _tensors.vector_rows(tensor), tensor.shape[-1]
+    rows, size = _tensors.readable(tensor), tensor.shape[-1]
     assert rows.data_ptr() % 16 == 0 and rows.is_contiguous() and rows.shape[-1] % 4 == 0
     assert torch.equal(rows[..., :size], tensor) and not rows[..., size:].any()
 

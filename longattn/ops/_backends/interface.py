@@ -9,7 +9,8 @@ from torch import Tensor
 
 from longattn.ops._sums import ordered_sum
 
-Inputs = tuple[Tensor, Tensor, Tensor]  # Query, key and value.
+INPUTS = "query", "key", "value"
+Inputs = tuple[Tensor, Tensor, Tensor]
 
 
 class Adjacency(NamedTuple):
@@ -59,9 +60,9 @@ class Traversal(NamedTuple):
 class AttentionLauncher(Protocol):
     """The modules `tiled` and `gather` of a back end.
 
-    Its module `_tensors` adds the inputs and new results to a call's settings, with `for_forward`
-    and `for_backward`, and hands the results back, with `results` and `gradients`. Inputs are
-    (batch, heads, length, size) with any strides and alignment, not empty, and of one dtype.
+    Their arguments are a call's settings, its inputs and new results. Inputs are (batch, heads,
+    length, size), not empty, and of one dtype. They have passed `readable` of the back end's module
+    `_tensors`, which may pad their rows, and their gradients have its `GRAD_DTYPE`.
 
     Settings are the scalars of the kernels' signatures and these, which are left out if absent.
     `_traversal.NEUTRAL` has the scalars' values for a call that uses nothing.

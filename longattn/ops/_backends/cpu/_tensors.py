@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from longattn._spec.signatures.attention import CPU_TIDY
-from longattn.ops._backends.interface import Inputs, empty_output
-from longattn.ops._backends.launch import Arguments, launch
+from longattn.ops._backends.launch import launch
 
-HAS_REPLAY = True
+HAS_REPLAY, GRAD_DTYPE = True, torch.float32
 
 
 def constant(values: Any, dtype: torch.dtype) -> Tensor:
@@ -28,29 +27,8 @@ def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
 
-def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
-    """Return all that both forward kernels take, with new results."""
-    query, key, value = inputs
-    lse = query.new_empty(*query.shape[:3], dtype=torch.float32)
-    out = empty_output(query, value.shape[3])
-    return settings | {"query": query, "key": key, "value": value, "out": out, "lse": lse}
-
-
-def results(arguments: Arguments, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return arguments["out"], arguments["lse"]
-
-
-def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
-    """Return all that both backward kernels take, with new float32 gradients."""
-    arguments = settings.copy()
-    for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
-        arguments[name] = tensor
-        arguments[f"grad_{name}"] = empty_output(tensor, tensor.shape[3], torch.float32)
-    return arguments
-
-
-def gradients(arguments: Arguments, inputs: Inputs) -> list[Tensor]:
-    return [arguments["grad_query"], arguments["grad_key"], arguments["grad_value"]]
+def readable(tensor: Tensor) -> Tensor:
+    return tensor  # The tiled kernels take any strides, and the others see to their own.
 
 
 def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:

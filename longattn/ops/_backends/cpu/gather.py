@@ -4,7 +4,7 @@ import torch
 
 from longattn._spec.signatures import attention as signatures
 from longattn.ops._backends.cpu._tensors import dense_rows
-from longattn.ops._backends.interface import bias_rows, transposed
+from longattn.ops._backends.interface import INPUTS, bias_rows, transposed
 from longattn.ops._backends.launch import Arguments, launch
 
 _BIAS_ROWS = 64  # The most runs of queries that may add to a bias's gradient side by side.
@@ -18,9 +18,7 @@ def forward(arguments: Arguments) -> None:
 
 
 def backward(arguments: Arguments) -> None:
-    own: Arguments = arguments | {
-        x: dense_rows(arguments[x]) for x in ("query", "key", "value", "grad_out")
-    }
+    own: Arguments = arguments | {x: dense_rows(arguments[x]) for x in (*INPUTS, "grad_out")}
     # One pass is the quicker way while whole heads keep two thirds of the threads busy.
     heads, threads = own["key"].shape[:2].numel(), torch.get_num_threads()
     own["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))

@@ -11,7 +11,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 from longattn import runtime
 from longattn._spec.signatures import Signature
 from longattn.ops._backends.cpu import tiled
-from longattn.ops._backends.interface import Inputs
+from longattn.ops._backends.interface import INPUTS, Inputs
 from longattn.ops._backends.launch import Arguments
 from longattn.runtime._loader import import_ffi
 
@@ -59,7 +59,7 @@ class Replays:
         results = launcher(inputs, given | {"launches": launches})
         if len(self._known) >= _MOST_REPLAYS:
             self._known.clear()
-        named = dict(zip(("query", "key", "value"), inputs, strict=True)) | given
+        named = dict(zip(INPUTS, inputs, strict=True)) | given
         self._known[kind] = _recorded(launches, named, len(results))
         return results
 

@@ -11,44 +11,14 @@ import torch
 from torch import Tensor
 
 from longattn._spec.signatures import GRAIN_BYTES
-from longattn.ops._backends.interface import Inputs, bias_rows, empty_output
+from longattn.ops._backends.interface import bias_rows
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._compressed import spans
 
 HAS_REPLAY = False  # Whether a tensor is copied depends on its address.
+GRAD_DTYPE = None  # That of the inputs.
 _MAX_ROW_STRIDE_BYTES = 2**32 - 1
 _BIAS_CELLS_PER_QUERY, _LEAST_BIAS_CELLS = 320, 2**24
-
-
-def for_forward(inputs: Inputs, settings: Arguments) -> Arguments:
-    """Return all that both forward kernels take, with new results."""
-    query, key, value = map(vector_rows, inputs)
-    out = empty_output(inputs[0], value.shape[3])
-    lse = query.new_empty(query.shape[:3], dtype=torch.float32)
-    return settings | {"query": query, "key": key, "value": value, "out": out, "lse": lse}
-
-
-def for_backward(inputs: Inputs, settings: Arguments) -> Arguments:
-    """Return all that the backward kernels share, with new gradients."""
-    arguments = settings | {name: vector_rows(settings[name]) for name in ("out", "grad_out")}
-    for name, tensor in zip(("query", "key", "value"), inputs, strict=True):
-        arguments[name] = vector_rows(tensor)
-        arguments[f"grad_{name}"] = empty_output(tensor, arguments[name].shape[3])
-    return arguments
-
-
-def results(arguments: Arguments, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    return _trimmed(arguments["out"], inputs[0], inputs[2].shape[3]), arguments["lse"]
-
-
-def gradients(arguments: Arguments, inputs: Inputs) -> list[Tensor]:
-    grads = (arguments[name] for name in ("grad_query", "grad_key", "grad_value"))
-    return [_trimmed(grad, x, x.shape[3]) for grad, x in zip(grads, inputs, strict=True)]
-
-
-def _trimmed(result: Tensor, like: Tensor, size: int) -> Tensor:
-    """Drop the padding that made rows whole vectors."""
-    return result if result.shape[3] == size else empty_output(like, size).copy_(result[..., :size])
 
 
 def waves(arguments: Arguments) -> Iterator[Arguments]:
@@ -71,7 +41,7 @@ def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     return spans((indices < limit).sum(3), table.shape[3]), indices
 
 
-def vector_rows(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     """Return the tensor with rows made of whole, aligned 16-byte vectors.
 
     That is the tensor itself if it has them, and otherwise a copy with zeros after each row.
