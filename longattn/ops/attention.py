@@ -93,9 +93,9 @@ class LongattnAttention(torch.autograd.Function):
         if way == DIRECT and all(map(operator.is_, tensors, own)):
             grads = call.backward(inputs, results, of_bias, given)
         else:
-            *options, table, stops = *tensors, *[None] * (TENSORS + 2 - len(tensors))
-            traversal = call.traversal._replace(table=table, stops=stops)
-            settings = flatten(traversal, Options(*options, *call.numbers))
+            table, stops = tensors[TENSORS:] or (None, None)
+            options = Options._make((tensors[:TENSORS] or (None,) * TENSORS) + call.numbers)
+            settings = flatten(call.traversal._replace(table=table, stops=stops), options)
             grads = _gradients(inputs, results, settings, of_bias)
         if not tensors:
             return *grads, None

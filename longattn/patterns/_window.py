@@ -39,7 +39,7 @@ class Window(Pattern):
         self._steps = tuple(min(step, MAX_LENGTH) for step in each)
         self._before = MAX_LENGTH if self._left is None else min(self._left, MAX_LENGTH)
         self._after = MAX_LENGTH if self._right is None else min(self._right, MAX_LENGTH)
-        self._band = self._before, self._after, self._steps
+        self._band: tuple[int, int, tuple[int, ...]] = self._before, self._after, self._steps
 
     @property
     def left(self) -> int | None:

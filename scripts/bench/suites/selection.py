@@ -30,7 +30,7 @@ def run(quick: bool) -> Iterator[Figure]:
         each = [torch.rand(length, length // block).topk(slots).indices for _ in range(rows)]
         index = torch.stack(each)[None]
         for backward in False, True:
-            attentions = {
+            attentions: dict[str, peers.Attention] = {
                 OURS: functools.partial(ours, index=index, block=block),
                 GATHER: best_gather(inputs, index, block, backward),
             }
@@ -89,7 +89,7 @@ class Gathered(torch.autograd.Function):
                 ctx.weights.append((query[rows] / 8 @ keys.mT).softmax(-1))
                 out[rows] = ctx.weights[-1] @ values
             else:
-                inputs = (x[:, None] for x in (query[rows], keys, values))
+                inputs = query[rows][:, None], keys[:, None], values[:, None]
                 out[rows] = F.scaled_dot_product_attention(*inputs)[:, 0]
         ctx.save_for_backward(query, key, value, index, out)
         return out

@@ -30,7 +30,7 @@ class _Replay(NamedTuple):
     layouts: list[tuple[Any, ...]]  # The shape, strides and dtype of each new tensor.
     results: int
     #: A kernel's name, and what picks its arguments from the call's tensors and these constants.
-    launches: list[tuple[str, Callable[..., Any], tuple[Any, ...]]]
+    launches: Sequence[tuple[str, Callable[..., Any], tuple[Any, ...]]]
 
 
 class Replays:
