@@ -10,7 +10,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import BY_KEY
 from longattn.ops import _backends, _masks, _traversal
-from longattn.ops._backends.interface import INPUTS, Inputs, Traversal, empty_output
+from longattn.ops._backends.interface import INPUTS, KEY_STEP, Inputs, Traversal, empty_output
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
@@ -156,8 +156,9 @@ class Call:
         given["q_offset"] = keys - queries
         if not self._replays:
             return self._forward(inputs, given)
-        span = (left + right + queries) * max(dilation)
-        return self._replays.run(self._forward, inputs, given, min(keys, span))
+        reach = min(left + right + queries, -(-keys // min(dilation)))
+        stage = reach // KEY_STEP, -reach // KEY_STEP
+        return self._replays.run(self._forward, inputs, given, stage)
 
     def backward(
         self, inputs: Inputs, results: Results, of_bias: bool, given: Arguments = _NOTHING

@@ -110,6 +110,17 @@ def test_a_plan_gives_the_bits_of_a_first_call(seed):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("heads", [1, 16])
+@pytest.mark.parametrize("window", [Window(None, 0), Window(1022, 0), Window(None, 0, 2)], ids=repr)
+def test_a_growing_cache_gives_the_bits_of_a_first_call(window, heads):
+    query, *cache = oracle.inputs(4, 2060, heads=heads, key_heads=1)
+    for keys in (end + step for end in (8, 128, 256, 512, 1024, 2048) for step in range(-6, 4)):
+        inputs = query, *(x[:, :, :keys] for x in cache)
+        with mock.patch.object(window, "_plans", {}):
+            expected = longattn.attention(*inputs, window)
+        assert torch.equal(longattn.attention(*inputs, window), expected), keys
+
+
 @pytest.mark.parametrize(
     ("error", "change"),
     [

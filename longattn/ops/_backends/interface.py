@@ -9,6 +9,9 @@ from torch import Tensor
 
 from longattn.ops._sums import ordered_sum
 
+#: A window's forward launches are replayed as a cache grows. So the number of keys may decide them
+#: only through how the keys that a line reaches compare with multiples of this.
+KEY_STEP = 128
 INPUTS = "query", "key", "value"
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -94,8 +97,7 @@ class AttentionLauncher(Protocol):
 
         The log-sum-exp is in natural logarithms, and taken before dropout. With `suspend`, `tiled`
         writes what `empty_carry` allocates instead. Given that, a launch goes on over other keys,
-        and the result is as accurate as one launch. Once a window's keys outnumber its span, their
-        number must not change the launches: `cpu.replay` repeats them as a cache grows.
+        and the result is as accurate as one launch.
         """
 
     def backward(self, arguments: dict[str, Any]) -> None:
