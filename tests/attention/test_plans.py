@@ -110,6 +110,17 @@ def test_a_plan_gives_the_bits_of_a_first_call(seed):
         torch.set_num_threads(threads)
 
 
+def test_a_gradient_with_other_strides_after_repeated_steps():
+    leaves, graph = [x.requires_grad_() for x in oracle.inputs(4, 20)], Graph([[0, 7, 9]] * 4)
+    grad = torch.randn(1, 2, 4, 16)
+    first, *others = (
+        torch.autograd.grad(longattn.attention(*leaves, graph), leaves, each)
+        for each in (grad, grad, grad, grad.mT.contiguous().mT)
+    )
+    for found in others:
+        assert all(map(torch.equal, found, first))
+
+
 @pytest.mark.parametrize("heads", [1, 16])
 @pytest.mark.parametrize("window", [Window(None, 0), Window(1022, 0), Window(None, 0, 2)], ids=repr)
 def test_a_growing_cache_gives_the_bits_of_a_first_call(window, heads):
