@@ -110,8 +110,7 @@ class Call:
         settings = _traversal.lower(traversal, sizes, own, device)
         self._settings = settings = _numbers(options, size) | settings
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
-        folds = options.inference and not drops
-        family = _traversal.family(traversal, settings, query.is_cpu, folds)
+        family = _traversal.family(traversal, settings, query.is_cpu, options.inference, drops)
         if drops and (family == "tiled" or options.global_mask is not None):
             settings["fold"] = 1
         self._launcher = _backends.launcher(device, family)

@@ -20,6 +20,8 @@ NEUTRAL: Arguments = {
 PATTERN_TABLES = frozenset({"lists", "indices", "lines", "order", "boxes", "cells", "by_key"})
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
+#: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.
+_LEAST_TRAINED_KEYS = 512
 
 Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
@@ -55,13 +57,16 @@ def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
     return fold
 
 
-def family(traversal: Traversal, settings: Arguments, on_cpu: bool, folds: bool) -> str:
-    """Choose the kernels. `folds` says whether heads may fill up a tile."""
+def family(
+    traversal: Traversal, settings: Arguments, on_cpu: bool, inference: bool, drops: bool
+) -> str:
+    """Choose the kernels. Heads that share a row may fill up a tile, but not with dropout."""
     if "lists" not in settings or "lines" in settings:
         return "tiled"
-    if traversal.adjacency is not None:
+    if traversal.table is None:
         return "tiled" if traversal.block_size else "gather"
-    rows = traversal.block_size
+    rows, keys = traversal.block_size, traversal.table.shape[-1] * traversal.key_block
+    folds = not drops and (inference or (on_cpu and keys >= _LEAST_TRAINED_KEYS))
     if folds and rows * settings["fold"] >= _LEAST_TILED_ROWS:
         return "tiled"
     # CUDA's backward pass also makes tiles of a block of keys.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import oracle
+from support import guard, oracle
 
 import longattn
 from longattn import Select
@@ -44,6 +44,18 @@ def test_the_same_bits_at_any_thread_count(block):
     )
     bias = longattn.RelativeBias(torch.rand(2, 500), 4000)
     oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern, bias=bias))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("slots", "block"), [(520, (1, 1)), (33, (1, 16)), (130, (3, 4))])
+def test_long_rows_that_many_heads_share_train_in_tiles(slots, block, dtype):
+    inputs = oracle.inputs(20, 700, batch=2, heads=18, key_heads=1, dtype=dtype)
+    index = table(2, 1, -(-20 // block[0]), slots, high=700 // block[1])
+    pattern, bias = Select(index, block, causal=True), longattn.Alibi(torch.arange(18) / 900)
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern, bias=bias, q_offset=600))
+    with guard.guard_pages("end") as launched:
+        oracle.check(*inputs, pattern, key_mask=torch.arange(700).repeat(2, 1) % 7 > 0)
+    assert {name.split("_")[0] for name in launched} == {"tidy", "tiled"}
 
 
 @pytest.mark.emulated
