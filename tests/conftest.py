@@ -1,6 +1,7 @@
 """Options and fixtures that every group of tests shares. The toolchain has no torch to import."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,13 @@ def pytest_configure(config):
         from support.device_run import DeviceRun
 
         config.pluginmanager.register(DeviceRun(Path(__file__).resolve().parent), "device_run")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Tests run in random order, and each draws the same numbers in every run."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -213,10 +213,7 @@ class _Backward:
                     kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
                     self._differentiate(t, lse, delta, kept)
                 with when(ir.given(a.grad_bias)):
-                    bias, total = Bias(self.s, where), self.s.bias_row(where, ir.div(i, run))
-                    with loop(keys.count) as t:
-                        j = let(keys.positions[t])
-                        total[bias.index(j)] += self.grad_biases[t] * bias.factor(j)
+                    self._add_bias_gradient(where, self.s.bias_row(where, ir.div(i, run)))
                 keys.combine([grad_query], [self.grad_scores], key_rows)
                 with when(scatter):
                     keys.scatter(a.grad_key.at(*shared), self.grad_scores, query)
@@ -260,6 +257,18 @@ class _Backward:
                 queries.combine([grad_value], [self.weights], grad_outs)
         v.write_row(a.grad_key.at(*where), lambda d: v.load(grad_key, d))
         v.write_row(a.grad_value.at(*where), lambda d: v.load(grad_value, d))
+
+    def _add_bias_gradient(self, where: tuple[Expr, Expr, Expr], total: Array) -> None:
+        """All far keys share a table's last entry. Added to it one by one, they would lose bits."""
+        keys, bias = self.others, Bias(self.s, where)
+        entry, part = Variable(index(bias.index(keys.positions[0]))), Variable(0.0)
+        with loop(keys.count) as t:
+            j = let(keys.positions[t])
+            with when((own := let(index(bias.index(j)))) != entry.value):
+                total[entry.value] += part.value
+                entry.value, part.value = own, 0.0
+            part.value += self.grad_biases[t] * bias.factor(j)
+        total[entry.value] += part.value
 
     def _differentiate(self, t: Expr, lse: Expr, delta: Expr, kept: Expr) -> None:
         """Turn a vector of products into dropped weights, and their gradients into its own."""
