@@ -214,11 +214,21 @@ class Vectors:
         return let(tirx.Shuffle([let(value)], [0]))
 
     def add_dots(
-        self, sums: Array, left: Sequence[Array], right: Sequence[Array], size: Expr
+        self,
+        sums: Array,
+        left: Sequence[Array],
+        right: Sequence[Array],
+        size: Expr,
+        later: Sequence[Array] = (),
     ) -> None:
-        """Add to `sums[r, c]`, lane by lane, the products of rows `left[r]` and `right[c]`."""
+        """Add to `sums[r, c]`, lane by lane, the products of rows `left[r]` and `right[c]`.
+
+        The rows `later` are prefetched meanwhile.
+        """
 
         def step(at: Expr, count: Expr | None) -> None:
+            for row in later:
+                row.prefetch_line(at)
             factors = [let(self.load(row, at, count)) for row in left]
             for c, row in enumerate(right):
                 other = let(self.load(row, at, count))

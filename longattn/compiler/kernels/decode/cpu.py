@@ -125,9 +125,8 @@ class _Rows:
         partial = self.space.array((stream.capacity * self.bundle, v.lanes))
         with loop(steps(stream.count, keys)) as step:
             t, dots = let(step * keys), v.registers(keys, self.bundle)
-            for n in range(keys):
-                stream.later_key(t + n).prefetch()
-            v.add_dots(dots, [stream.key(t + n) for n in range(keys)], own, s.a.size)
+            later = [stream.later_key(t + n) for n in range(keys)]
+            v.add_dots(dots, [stream.key(t + n) for n in range(keys)], own, s.a.size, later)
             for n, r in itertools.product(range(keys), range(self.bundle)):
                 v.store(partial, ((t + n) * self.bundle + r, 0), dots[n, r])
         with loop(steps(stream.count * self.bundle, v.lanes)) as step:
