@@ -88,7 +88,9 @@ def unless_weights_are_wanted(original: Any, forward: Any) -> Any:
 
     def either(self: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
         collected = None if torch.compiler.is_compiling() else _active_collector.get()
-        wanted = options.get("output_attentions") or "attentions" in (collected or ())
+        if collected is not None:  # A checkpoint's second pass has none, and must go the same way.
+            vars(self)["_is_recorded"] = "attentions" in collected
+        wanted = options.get("output_attentions") or getattr(self, "_is_recorded", False)
         return (original.forward if wanted else forward)(self, *arguments, **options)
 
     return either

@@ -107,12 +107,16 @@ def test_eager_attention_and_its_weights_can_be_had_back(name):
 
 @pytest.mark.parametrize("name", ["big_bird", "pegasus_x"])
 def test_a_configuration_may_ask_for_the_weights(name):
-    pair = [models.tiny(name, output_attentions=True) for _ in range(2)]
+    pair = [models.tiny(name, output_attentions=True, dropout=0.0) for _ in range(2)]
     longattn.hf.patch(pair[0])
     pair = [x.base_model if name == "big_bird" else x.model.encoder for x in pair]
-    actual, expected = (model(**padded_batch((37, 22), "right")).attentions for model in pair)
-    assert len(expected) == 2
-    torch.testing.assert_close(actual, expected)
+    pair[0].gradient_checkpointing_enable()
+    for module in pair[0].modules():
+        module.training = isinstance(module, GradientCheckpointingLayer)
+    actual, expected = (model(**padded_batch((37, 22), "right")) for model in pair)
+    assert len(expected.attentions) == 2
+    torch.testing.assert_close(actual.attentions, expected.attentions)
+    actual[0].sum().backward()
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "longformer", "longt5"])
