@@ -17,11 +17,13 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
 }
-PATTERN_TABLES = frozenset({"lists", "indices", "lines", "order", "boxes", "cells", "by_key"})
+PATTERN_TABLES = frozenset(
+    {"lists", "indices", "row_keys", "lines", "order", "boxes", "cells", "by_key"}
+)
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 #: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.
-_LEAST_TRAINED_KEYS = 512
+_LEAST_TRAINED_KEYS = 256
 
 Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
@@ -63,9 +65,9 @@ def family(
     """Choose the kernels. Heads that share a row may fill up a tile, but not with dropout."""
     if "lists" not in settings or "lines" in settings:
         return "tiled"
-    if traversal.table is None:
+    if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
-    rows, keys = traversal.block_size, traversal.table.shape[-1] * traversal.key_block
+    rows, keys = traversal.block_size, settings["row_keys"]
     folds = not drops and (inference or (on_cpu and keys >= _LEAST_TRAINED_KEYS))
     if folds and rows * settings["fold"] >= _LEAST_TILED_ROWS:
         return "tiled"
@@ -103,7 +105,7 @@ def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Argument
         return blocks | {"lists": _for_batch(lists, sizes[0]), "indices": rows.int()}
 
     found = {"lists": lists, "indices": indices.flatten(), "listed_size": key_block}
-    return found | {"block_size": size, "by_key": by_key}
+    return found | {"block_size": size, "row_keys": table.shape[3] * key_block, "by_key": by_key}
 
 
 def disjoint_boxes(start: Tensor, stop: Tensor, keys: int) -> Tensor:

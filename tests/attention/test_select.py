@@ -47,7 +47,7 @@ def test_the_same_bits_at_any_thread_count(block):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("slots", "block"), [(520, (1, 1)), (33, (1, 16)), (130, (3, 4))])
+@pytest.mark.parametrize(("slots", "block"), [(256, (1, 1)), (33, (1, 16)), (130, (3, 4))])
 def test_long_rows_that_many_heads_share_train_in_tiles(slots, block, dtype):
     inputs = oracle.inputs(20, 700, batch=2, heads=18, key_heads=1, dtype=dtype)
     index = table(2, 1, -(-20 // block[0]), slots, high=700 // block[1])

@@ -11,6 +11,7 @@ _TASKS = 32
 _SHORTEST = 256  # Queries of one residue class per portion.
 _USUAL = 1024
 _MOST_PORTIONS = 512
+_KEYS_PER_PHASE = 32  # Each phase opens a tile anew, which fewer keys do not repay.
 
 
 class Reach(NamedTuple):
@@ -32,9 +33,16 @@ class Portion(NamedTuple):
     fresh: bool  # Whether it is the first to write its queries' gradients.
 
 
-def phases(heads: int, queries: int, keys: int, reach: Reach, dilation: int) -> list[list[Portion]]:
-    """Return the phases for `heads` independent heads: batch items times key heads."""
+def phases(
+    heads: int, queries: int, keys: int, reach: Reach, dilation: int, row_keys: int | None = None
+) -> list[list[Portion]]:
+    """Return the phases for `heads` independent heads: batch items times key heads.
+
+    `row_keys` is the most keys that a query picks, where they may lie anywhere.
+    """
     wanted = _steps(_TASKS, heads)
+    if row_keys is not None:
+        wanted = min(wanted, max(row_keys // _KEYS_PER_PHASE, _TASKS // 4))
     shortest = _SHORTEST * dilation
     size = min(_USUAL * dilation, _steps(queries, 2 * wanted))
     size = _round_up(max(size, reach.last - reach.first, _steps(queries, _MOST_PORTIONS)), shortest)

@@ -1,6 +1,7 @@
 """Launches tiled attention. `interface.AttentionLauncher` is the contract."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,8 @@ def backward(arguments: Arguments) -> None:
     arguments["dilations"] = int_table(dilation)
     (batch, key_heads, keys, _), step = arguments["key"].shape, max(dilation)
     sizes = batch * key_heads, query.shape[2], keys
-    phases = _phases(*sizes, *_reach(arguments, step), step, arguments["adding"])
+    reach, row_keys = _reach(arguments, step), arguments.get("row_keys")
+    phases = _phases(arguments["adding"], *sizes, reach, step, row_keys)
     if "grad_bias" not in arguments:
         _run(arguments, phases)
         return
@@ -81,21 +83,19 @@ def has_extension() -> bool:
     return built and _loader.choose_cpu_target(_loader.read_manifest(folder)).extension is not None
 
 
-def _reach(arguments: Arguments, step: int) -> tuple[int, int]:
+def _reach(arguments: Arguments, step: int) -> schedule.Reach:
     if (boxes := arguments.get("boxes")) is None:
         offset = arguments["q_offset"]
-        return offset - arguments["left"] * step, offset + arguments["right"] * step
+        return schedule.Reach(offset - arguments["left"] * step, offset + arguments["right"] * step)
     own = torch.arange(boxes.shape[2], device="cpu")[:, None]
     low, high, never = boxes[..., LOW] - own, boxes[..., HIGH] - own, boxes[..., HIGH] < 0
     first = int(low.masked_fill(never, MAX_LENGTH).min())
-    return first, max(first, int(high.masked_fill(never, -MAX_LENGTH).max()))
+    return schedule.Reach(first, max(first, int(high.masked_fill(never, -MAX_LENGTH).max())))
 
 
 @functools.lru_cache(maxsize=256)
-def _phases(
-    heads: int, queries: int, keys: int, first: int, last: int, step: int, adding: int
-) -> list[Tensor]:
-    phases = schedule.phases(heads, queries, keys, schedule.Reach(first, last), step)
+def _phases(adding: int, *problem: Any) -> list[Tensor]:
+    phases = schedule.phases(*problem)
     if adding:
         phases = [[x._replace(clear_end=0, fresh=False) for x in phase] for phase in phases]
     return [constant(portions, torch.int64) for portions in phases]
