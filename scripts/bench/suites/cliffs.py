@@ -1,6 +1,7 @@
 """Inputs that must not cost much more than the usual ones, at window 256."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import peers
@@ -83,4 +84,5 @@ def short_lengths(lengths: tuple[int, ...], backward: bool) -> Figure:
 def tiny_call(backward: bool) -> Figure:
     times = peers.race_dense(length=8, window=2, backward=backward, heads=1)
     case = f"1 head of 8 tokens against masked SDPA, {peers.pass_name(backward)}"
-    return cost(case, times[OURS], times[peers.DENSE], at_most=1.5 if backward else 1)
+    figure = cost(case, times[OURS], times[peers.DENSE], at_most=1.5 if backward else 1)
+    return replace(figure, loses=figure.value > 1)
