@@ -10,7 +10,14 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import BY_KEY
 from longattn.ops import _backends, _masks, _traversal
-from longattn.ops._backends.interface import INPUTS, KEY_STEP, Inputs, Traversal, empty_output
+from longattn.ops._backends.interface import (
+    INPUTS,
+    KEY_STEP,
+    Inputs,
+    Traversal,
+    band_keys,
+    empty_output,
+)
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
@@ -150,12 +157,11 @@ class Call:
 
     def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
         """Serve a window over any number of keys, the last of which are the queries'."""
-        left, right, dilation = self.traversal[:3]
         queries, keys = inputs[0].shape[2], inputs[1].shape[2]
         given["q_offset"] = keys - queries
         if not self._replays:
             return self._forward(inputs, given)
-        reach = min(left + right + queries, -(-keys // min(dilation)))
+        reach = band_keys(self._settings, queries, keys)
         stage = reach // KEY_STEP, -reach // KEY_STEP
         return self._replays.run(self._forward, inputs, given, stage)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from longattn.ops._sums import ordered_sum
 
 #: A window's forward launches are replayed as a cache grows. So the number of keys may decide them
-#: only through how the keys that a line reaches compare with multiples of this.
+#: only through how `band_keys` compares with multiples of this.
 KEY_STEP = 128
 INPUTS = "query", "key", "value"
 Inputs = tuple[Tensor, Tensor, Tensor]
@@ -126,6 +126,12 @@ def line_sizes(arguments: dict[str, Any], length: int, dilation: int) -> tuple[i
     if size := arguments["block_size"]:
         return -(-length // size), min(size, length)
     return min(dilation, length), -(-length // dilation)
+
+
+def band_keys(settings: dict[str, Any], queries: int, keys: int) -> int:
+    """Return the most keys that the band leaves to a line."""
+    band = settings["left"] + settings["right"] + queries
+    return min(band, -(-keys // min(settings["dilation"])))
 
 
 def widest(arguments: dict[str, Any]) -> int:

@@ -4,11 +4,11 @@ import torch
 
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import DECODE_SPLIT, HIGH, LOW
+from longattn.ops._backends.interface import KEY_STEP, band_keys
 from longattn.ops._backends.launch import Arguments, launch
 
 FEW_QUERIES = 16  # In a line.
 _VECTOR, _COPY = 16, 10  # In rows: the widest vector, and what the copy of the keys costs.
-_FEWEST_TILED_KEYS = 128
 
 
 def serves(arguments: Arguments) -> bool:
@@ -28,7 +28,7 @@ def fills_tiles(arguments: Arguments, packed: bool) -> bool:
     compute whole vectors of rows, and first copy the keys.
     """
     rows = -(-arguments["query"].shape[2] // max(arguments["dilation"])) * arguments["fold"]
-    if rows < _VECTOR or "lines" in arguments or _reach(arguments) < _FEWEST_TILED_KEYS:
+    if rows < _VECTOR or "lines" in arguments or _reach(arguments) < KEY_STEP:
         return False
     return packed or 3 * (rows + -rows % _VECTOR + _COPY) <= 4 * rows
 
@@ -58,6 +58,4 @@ def forward(arguments: Arguments) -> None:
 
 
 def _reach(arguments: Arguments) -> int:
-    """Return the most keys that the band leaves to a line."""
-    band = arguments["left"] + arguments["right"] + arguments["query"].shape[2]
-    return min(band, -(-arguments["key"].shape[2] // min(arguments["dilation"])))
+    return band_keys(arguments, arguments["query"].shape[2], arguments["key"].shape[2])
