@@ -188,6 +188,7 @@ def lint(c: Context) -> None:
     """Run ruff, import-linter and mypy."""
     environment = venvs.develop()
     commands = ["ruff check", "ruff format --check", "lint-imports --no-cache --no-logo", "mypy"]
+    commands.append("mypy scripts/sweep")  # One run takes only one `__main__`.
     with host.step("lint"):
         if failed := [command for command in commands if environment.run(command.split())]:
             raise host.TaskError(f"Failed: {', '.join(failed)}. The findings are above.")
