@@ -31,7 +31,9 @@ _SETTINGS = (
     "Tensor? table=None, Tensor? stops=None, SymInt key_block=0, int[] grid=[]"
 )
 _NAMES = [word.split()[1].partition("=")[0] for word in _SETTINGS.split(", ")]
-_TENSOR_PLACES = [at for at, word in enumerate(_SETTINGS.split(", ")) if word.startswith("Tensor")]
+#: Every way saves these in this order, as a checkpoint may take another way when it recomputes.
+_SAVED = *Options._fields[:TENSORS], "table", "stops", *Adjacency._fields
+_TENSOR_PLACES = [_NAMES.index(name) for name in _SAVED]
 _BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
 _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 
@@ -79,23 +81,36 @@ class LongattnAttention(torch.autograd.Function):
         call, tensors, given = ctx.state = state
         out, lse = call.forward((query, key, value), given)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(query, key, value, out, lse, *tensors)
+        ctx.count = len(tensors)
+        if "source" in given or ctx.count > TENSORS:
+            # A bias or a table may be large, and `ctx` outlasts a checkpoint and the backward pass.
+            # So the state rides on an alias of one, which autograd drops with all that it saved.
+            tensors, ctx.rider = list(tensors), 1 if "source" in given else TENSORS
+            tensors[ctx.rider] = rider = tensors[ctx.rider].detach()
+            rider.state, ctx.state, ctx.numbers = state, None, call.numbers
+            ctx.traversal = call.traversal._replace(table=None, stops=None)
+        index = call.traversal.adjacency or ()
+        ctx.save_for_backward(query, key, value, out, lse, *tensors, *index)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
-        (call, own, given), saved = ctx.state, ctx.saved_tensors
-        inputs, tensors = saved[:3], saved[5:]
+        state, saved = ctx.state, ctx.saved_tensors
+        inputs, tensors = saved[:3], saved[5 : 5 + ctx.count]
+        if state is None and hasattr(tensors[at := ctx.rider], "state"):
+            state = tensors[at].state
+            tensors = *tensors[:at], state[1][at], *tensors[at + 1 :]
+        call, own, given = state or (None, (), None)
         results = _results(saved[3], saved[4], grad_out, grad_lse)
         of_sinks, of_bias = ctx.needs_input_grad[4:] if tensors else (False, False)
         # Hooks on saved tensors, as in checkpointing, may bring back other masks or another seed.
         way = way_down(*inputs, grad_out, grad_lse, *tensors)
-        if way == DIRECT and all(map(operator.is_, tensors, own)):
+        if call and way == DIRECT and all(map(operator.is_, tensors, own)):
             grads = call.backward(inputs, results, of_bias, given)
         else:
-            table, stops = tensors[TENSORS:] or (None, None)
-            options = Options._make((tensors[:TENSORS] or (None,) * TENSORS) + call.numbers)
-            settings = flatten(call.traversal._replace(table=table, stops=stops), options)
+            kept, (table, stops) = call or ctx, tensors[TENSORS:] or (None, None)
+            options = Options._make((tensors[:TENSORS] or (None,) * TENSORS) + kept.numbers)
+            settings = flatten(kept.traversal._replace(table=table, stops=stops), options)
             grads = _gradients(inputs, results, settings, of_bias)
         if not tensors:
             return *grads, None

@@ -1,5 +1,6 @@
 """A repeated call takes a shorter way, which must notice whatever has changed."""
 
+import contextlib
 import gc
 import random
 import weakref
@@ -8,6 +9,8 @@ from unittest import mock
 import pytest
 import torch
 from support import oracle
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import longattn
 from longattn import BlockSparse, Graph, Window
@@ -185,3 +188,52 @@ def test_a_plan_keeps_no_tensor_of_the_caller_and_no_pattern_alive():
         assert not any(reference() is not None for reference in references)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["bias", "table"])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_bias_or_a_table_lives_no_longer_than_the_saved_tensors(kind, checkpointed):
+    leaves, references = [x.requires_grad_() for x in oracle.inputs(20)], []
+
+    def layer(*inputs, attention=longattn.attention):
+        large = torch.arange(400).view(20, 20) % 7
+        large = large / 7 if kind == "bias" else large
+        references.append(weakref.ref(large.untyped_storage()))
+        if kind == "bias":
+            return attention(*inputs, Window(5, 0), bias=large)
+        return attention(*inputs, longattn.Select(large))
+
+    out = checkpoint(layer, *leaves, use_reentrant=False) if checkpointed else layer(*leaves)
+    assert (references[0]() is None) == checkpointed
+    grads = torch.autograd.grad(out.sum(), leaves)
+    assert all(reference() is None for reference in references)
+    expected = layer(*leaves, attention=oracle.attention)[0]
+    torch.testing.assert_close(grads, torch.autograd.grad(expected.sum(), leaves))
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "pattern",
+    [Window(3, 0), Graph(torch.arange(60).view(20, 3) % 20), longattn.Ranges.chunks(8, 20, 20)],
+    ids=repr,
+)
+def test_a_checkpoint_may_recompute_on_another_way(pattern, watched):
+    leaves = [x.requires_grad_() for x in oracle.inputs(20)]
+    options = {"q_offset": torch.tensor([0]), "dropout_p": 0.2, "bias": torch.randn(1, 20)}
+
+    def layer(*inputs):
+        return longattn.attention(
+            *inputs, pattern, key_mask=options["bias"] < 1, **options
+        ).square()
+
+    def watching(step):
+        return FlopCounterMode(display=False) if step == watched else contextlib.nullcontext()
+
+    torch.manual_seed(0)
+    expected = torch.autograd.grad(layer(*leaves).sum(), leaves)
+    torch.manual_seed(0)
+    with watching("forward"):
+        loss = checkpoint(layer, *leaves, use_reentrant=False).sum()
+    with watching("backward"):
+        loss.backward()
+    torch.testing.assert_close(tuple(x.grad for x in leaves), expected)
