@@ -52,9 +52,11 @@ class Kernel:
 
 
 def _overlap(*outputs: Tensor) -> bool:
-    """Say whether any byte belongs to two elements of these tensors."""
+    """Say whether any byte belongs to two elements of one or two tensors."""
     tensors, end, tangled = sorted(filter(Tensor.numel, outputs), key=Tensor.data_ptr), 0, False
     for each in tensors:
+        if tangled and each.data_ptr() >= end:  # The gap between them may be vast.
+            return any(map(_overlap, tensors))
         reach = 1  # Elements are apart if each axis steps over all the finer ones.
         for stride, size in sorted(zip(each.stride(), each.shape, strict=True)):
             tangled |= size > 1 and stride < reach

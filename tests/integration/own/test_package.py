@@ -4,6 +4,7 @@ import importlib
 import random
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -235,3 +236,11 @@ def test_an_overlap_is_found_exactly_whatever_the_strides():
             places = torch.arange(800).view(-1, dtype.itemsize)
             addresses += places[torch.arange(200).as_strided(*layout)].flatten().tolist()
         assert _call._overlap(*views) == (len(set(addresses)) < len(addresses))
+
+
+def test_looking_for_an_overlap_costs_nothing_for_the_gap_between_two_outputs():
+    memory = torch.empty(2**20)
+    woven, far = memory.as_strided((3, 2), (2, 3)), memory[-4:]
+    with mock.patch.object(torch, "zeros", wraps=torch.zeros) as zeros:
+        assert not _call._overlap(woven, far)
+    assert [call.args for call in zeros.call_args_list] == [(8 * memory.itemsize,)]
