@@ -14,7 +14,7 @@ from longattn._spec.signatures.attention import BY_DISTANCE, SLOPE
 from longattn.ops._grids import axes as grid_axes
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_LARGEST = torch.finfo(torch.float32).max
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def dense(name: str, tensor: Any) -> None:
@@ -84,7 +84,7 @@ def companions(query: Tensor, sizes: tuple[int, int, int, int], q_offset: int, g
     if given.sinks is not None:
         companion("sinks", given.sinks, query, "(heads,)", (heads,))
     if given.bias is not None:
-        _bias(given.bias, given.bias_kind, query, sizes)
+        bias(given.bias, given.bias_kind, query, sizes)
     if given.key_mask is not None:
         companion("key_mask", given.key_mask, query, "(batch, keys)", (batch, keys))
     if given.global_mask is not None:
@@ -107,25 +107,25 @@ def offsets(tensor: Tensor, query: Tensor) -> None:
         raise TypeError("A tensor q_offset must hold integers, got torch.bool. Use .long().")
 
 
-def _bias(bias: Tensor, kind: int, query: Tensor, sizes: tuple[int, int, int, int]) -> None:
+def bias(table: Tensor, kind: int, query: Tensor, sizes: tuple[int, int, int, int]) -> None:
     batch, heads, _, _ = sizes
     if kind == SLOPE:
-        shape = (batch, heads)[2 - min(max(bias.dim(), 1), 2) :]
-        companion("Alibi's slopes", bias, query, "(heads,) or (batch, heads)", shape)
+        shape = (batch, heads)[2 - min(max(table.dim(), 1), 2) :]
+        companion("Alibi's slopes", table, query, "(heads,) or (batch, heads)", shape)
     elif kind == BY_DISTANCE:
-        companion("RelativeBias's table", bias, query, "(heads, n)", (heads, bias.shape[-1]))
+        companion("RelativeBias's table", table, query, "(heads, n)", (heads, table.shape[-1]))
     else:
-        dense("bias", bias)
-        pairs = zip(reversed(bias.shape), reversed(sizes), strict=False)
-        if bias.dim() > 4 or any(own != 1 and own != size for own, size in pairs):
+        dense("bias", table)
+        pairs = zip(reversed(table.shape), reversed(sizes), strict=False)
+        if table.dim() > 4 or any(own != 1 and own != size for own, size in pairs):
             raise ValueError(
                 f"bias must broadcast to (batch, heads, queries, keys), here {sizes}, got "
-                f"{tuple(bias.shape)}. Give it an axis of size 1 where it does not vary."
+                f"{tuple(table.shape)}. Give it an axis of size 1 where it does not vary."
             )
-        _beside("bias", bias, query)
-    if not bias.is_floating_point():
+        _beside("bias", table, query)
+    if not table.is_floating_point():
         raise TypeError(
-            f"A bias must hold floating-point numbers, got {bias.dtype}. For a bool mask, pass "
+            f"A bias must hold floating-point numbers, got {table.dtype}. For a bool mask, pass "
             'torch.where(mask, 0.0, float("-inf")).'
         )
 
@@ -237,7 +237,14 @@ def queries_among_keys(name: str, q_offset: int, queries: int, keys: int) -> Non
         )
 
 
-def real(name: str, value: Any, rule: str, low: float, high: float = _LARGEST) -> float:
+def scale_and_cap(scale: Any, softcap: Any) -> tuple[float | None, float]:
+    """Return both as floats, with 0 for no cap."""
+    if scale is not None:
+        scale = real("scale", scale, "finite", _FLOAT32.min)
+    return scale, 0.0 if softcap is None else real("softcap", softcap, "positive", _FLOAT32.tiny)
+
+
+def real(name: str, value: Any, rule: str, low: float, high: float = _FLOAT32.max) -> float:
     """Return a number in `[low, high)` as a float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real | torch.SymFloat):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}. Use float().")

@@ -18,7 +18,6 @@ from longattn.patterns import BlockSparse, Graph, Pattern, Window
 
 __all__ = ["attention"]
 
-_FLOAT32 = torch.finfo(torch.float32)
 _PLANNED = (Window, Graph, BlockSparse)
 _Bias = Tensor | Alibi | RelativeBias
 
@@ -169,9 +168,7 @@ def attention(
     if traversal.table is not None or traversal.grid:
         _checks.tables(query, sizes, traversal)
 
-    if scale is not None:
-        scale = _checks.real("scale", scale, "finite", _FLOAT32.min)
-    cap = 0.0 if softcap is None else _checks.real("softcap", softcap, "positive", _FLOAT32.tiny)
+    scale, cap = _checks.scale_and_cap(scale, softcap)
     query_ids = key_ids = prepared = None
     if masks is not None:
         key_mask, global_mask, segment_ids = Masks._unpack(

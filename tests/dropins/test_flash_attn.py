@@ -290,12 +290,31 @@ def test_a_step_copies_nothing_of_the_cache(kind):
         ({"rotary_cos": torch.ones(9, 5), "rotary_sin": torch.ones(9, 5)}, "at most size / 2"),
         ({"rotary_cos": torch.ones(9, 2)}, "all of rotary_cos"),
         ({"alibi_slopes": torch.ones(3)}, "alibi_slopes must have shape"),
+        ({"softmax_scale": math.nan}, "scale must be finite"),
+        ({"softcap": math.inf}, "softcap must be positive"),
     ],
 )
 def test_a_bad_step_is_refused_before_it_writes(given, message):
     new, cache = torch.ones(2, 2, 1, 8), torch.zeros(3, 8, 1, 8)
     with pytest.raises(ValueError, match=message):
         fa.flash_attn_with_kvcache(new, cache, cache, new, new, **{"cache_seqlens": 3} | given)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "slopes", "message"),
+    [
+        (torch.float64, 8, None, "all float32"),
+        (torch.float32, 640, None, "head sizes"),
+        (torch.float32, 8, ints(1), "floating-point"),
+    ],
+)
+def test_what_attention_refuses_is_not_written_either(dtype, size, slopes, message):
+    new, cache = torch.ones(2, 2, 1, size, dtype=dtype), torch.zeros(2, 8, 1, size, dtype=dtype)
+    with pytest.raises((TypeError, ValueError), match=message):
+        fa.flash_attn_with_kvcache(
+            new, cache, cache, new, new, cache_seqlens=3, alibi_slopes=slopes
+        )
     assert not cache.any()
 
 

@@ -63,6 +63,8 @@ def flash_attn_with_kvcache(
     with torch.no_grad(), _arguments.without_autocast(q):
         _arguments.together(q, k_cache, v_cache)
         _check_new(q, k_cache, v_cache, k, v, cache_seqlens)
+        if k is not None and v is not None:
+            scoring.check_attend(q, k, v)  # A call that is refused must leave the cache as it was.
         rotary = None
         if rotary_cos is not None or rotary_sin is not None:
             in_order = min(scoring.left, scoring.right) < MAX_LENGTH

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longattn import Alibi, Ranges, Window, _checks, attention
 from longattn._spec.limits import MAX_LENGTH
+from longattn._spec.signatures.attention import SLOPE
 
 Results = tuple[Tensor, Tensor]  # (batch, queries, heads, size) and (batch, heads, queries).
 
@@ -65,6 +66,14 @@ class Scoring(NamedTuple):
             _checks.dense("alibi_slopes", self.slopes)
             shape = (batch, q.shape[-2]) if self.slopes.dim() == 2 else (q.shape[-2],)
             _checks.companion("alibi_slopes", self.slopes, q, "(heads,) or (batch, heads)", shape)
+
+    def check_attend(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Raise whatever `attend` would for keys and values like these."""
+        query = q.transpose(1, 2)
+        sizes = _checks.inputs(query, k.transpose(1, 2), v.transpose(1, 2))
+        _checks.scale_and_cap(self.scale, self.softcap)
+        if self.slopes is not None:
+            _checks.bias(self.slopes, SLOPE, query, sizes)
 
     def sight(self, position: Tensor, first: Tensor, end: Tensor) -> Sight:
         """Cut each query's window to its sequence, which has the keys from `first` to `end`."""
