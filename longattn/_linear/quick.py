@@ -15,7 +15,7 @@ from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
 from longattn._spec.signatures.products import BLOCK_PRODUCT
-from longattn.ops._backends.cpu.replay import converted, new_tensor
+from longattn.ops._backends.cpu._tensors import new_tensor, stand_in
 from longattn.ops._backends.launch import name_and_absent
 from longattn.ops._dispatch import DIRECT, PLAIN, way_down
 
@@ -85,4 +85,4 @@ def _multiply(
 def _kernel(dtype: torch.dtype) -> tuple[str, Any]:
     """Return its name, and the stand-in for a bias."""
     name, absent = name_and_absent(BLOCK_PRODUCT, dtype, None, "")
-    return name, converted(absent["bias"])
+    return name, stand_in(absent["bias"])

@@ -202,10 +202,10 @@ def build_mask(
     key_mask = _slice_padding(attention_mask, kv_offset, kv_length)
     tokens = Tokens(batch_size, (q_length, q_offset), (kv_length, kv_offset), device)
     try:
-        spans = solve(mask_function, tokens)
+        extents = solve(mask_function, tokens)
     except Exception:  # If the fault is the function's own, it comes again on real positions.
-        spans = []
-    parts = parts_of(spans, tokens, q_offset - kv_offset)
+        extents = []
+    parts = parts_of(extents, tokens, q_offset - kv_offset)
     if parts is None:
         sizes: tuple[Any, Any, Any, Any, Any] = batch_size, q_length, kv_length, q_offset, kv_offset
         options: Any = {"dtype": dtype, "device": device, "use_vmap": use_vmap}

@@ -24,7 +24,7 @@ Tables = tuple[Tensor, ...]
 FAR = 2**40
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """The keys from `first` to `last` places after the query that equal it under each of `same`."""
 
     first: Number = -FAR
@@ -60,12 +60,12 @@ class Tokens:
         return values
 
 
-def solve(function: MaskFunction, tokens: Tokens) -> list[Span]:
-    """Return spans whose union is the mask, or raise if it is beyond the symbols."""
+def solve(function: MaskFunction, tokens: Tokens) -> list[Extent]:
+    """Return extents whose union is the mask, or raise if it is beyond the symbols."""
     query, key = _Term(tokens, query=1), _Term(tokens, key=1)
     with _LookUps(tokens):
         keys = function(_Batch(), _Symbol(), query, key)
-    return _Keys.of(keys).spans
+    return _Keys.of(keys).extents
 
 
 def is_among(tables: Tables, others: Any) -> bool:
@@ -104,8 +104,8 @@ class _Keys(_Symbol):
 
     device = None
 
-    def __init__(self, *spans: Span) -> None:
-        self.spans = [x for x in spans if not (x.is_fixed() and x.first > x.last)]
+    def __init__(self, *extents: Extent) -> None:
+        self.extents = [x for x in extents if not (x.is_fixed() and x.first > x.last)]
 
     @staticmethod
     def of(value: Any) -> "_Keys":
@@ -117,20 +117,20 @@ class _Keys(_Symbol):
         return self if device is None else self._beyond()
 
     def __and__(self, other: Any) -> "_Keys":
-        return _Keys(*[_overlap(a, b) for a in self.spans for b in _Keys.of(other).spans])
+        return _Keys(*[_overlap(a, b) for a in self.extents for b in _Keys.of(other).extents])
 
     def __or__(self, other: Any) -> "_Keys":
-        spans = self.spans + _Keys.of(other).spans
-        if len(spans) == 2 and all(x.is_fixed() and not x.same for x in spans):
-            a, b = spans
+        extents = self.extents + _Keys.of(other).extents
+        if len(extents) == 2 and all(x.is_fixed() and not x.same for x in extents):
+            a, b = extents
             if max(a.first, b.first) <= min(a.last, b.last) + 1:
-                return _Keys(Span(min(a.first, b.first), max(a.last, b.last)))
-        return _Keys(*spans)
+                return _Keys(Extent(min(a.first, b.first), max(a.last, b.last)))
+        return _Keys(*extents)
 
 
-def _overlap(a: Span, b: Span) -> Span:
+def _overlap(a: Extent, b: Extent) -> Extent:
     same = (*a.same, *[tables for tables in b.same if not is_among(tables, a.same)])
-    return Span(greater(a.first, b.first), lesser(a.last, b.last), same)
+    return Extent(greater(a.first, b.first), lesser(a.last, b.last), same)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +146,7 @@ class _Term(_Symbol):
     size: int = 1
 
     def new_ones(self, shape: Any, dtype: torch.dtype) -> _Keys:
-        return _Keys(Span()) if shape == () and dtype == torch.bool else self._beyond()
+        return _Keys(Extent()) if shape == () and dtype == torch.bool else self._beyond()
 
     def new_zeros(self, shape: Any, dtype: torch.dtype) -> _Keys:
         return _Keys() if shape == () and dtype == torch.bool else self._beyond()
@@ -217,7 +217,7 @@ class _Term(_Symbol):
         other = self._term(other)
         compares_ids = self.is_position() and other.is_position() and self.key != other.key
         if compares_ids and len(self.tables) > 0 and is_among(self.tables, [other.tables]):
-            return _Keys(Span(same=(self.tables,)))
+            return _Keys(Extent(same=(self.tables,)))
         return (self >= other) & (self <= other)
 
     __hash__ = object.__hash__
@@ -226,19 +226,19 @@ class _Term(_Symbol):
         if not self.key:
             is_fixed = len(self.tables) == 0 and not isinstance(self.rest, Tensor)
             if is_fixed and self.query >= 0 and self.rest >= 0:
-                return _Keys(Span())
+                return _Keys(Extent())
             holds = self._without_key() >= 0
             if not isinstance(holds, Tensor):
-                return _Keys(Span()) if holds else _Keys()
-            return _Keys(Span(first=torch.where(holds, -FAR, FAR + 1)))
+                return _Keys(Extent()) if holds else _Keys()
+            return _Keys(Extent(first=torch.where(holds, -FAR, FAR + 1)))
         if len(self.tables) > 0 and not is_among(self.tables, self.tokens.rising):
             self.tokens.rising.append(self.tables)
         if self.size == 1 and self.query == -self.key:
-            return _Keys(Span(first=-self.rest) if self.key > 0 else Span(last=self.rest))
+            return _Keys(Extent(first=-self.rest) if self.key > 0 else Extent(last=self.rest))
         rest, origin = self._without_key(), self.shift + self.tokens.of_queries(self.tables)
         if self.key > 0:
-            return _Keys(Span(first=-rest * self.size - origin))
-        return _Keys(Span(last=(rest + 1) * self.size - 1 - origin))
+            return _Keys(Extent(first=-rest * self.size - origin))
+        return _Keys(Extent(last=(rest + 1) * self.size - 1 - origin))
 
 
 class _Size(_Symbol):

@@ -1,4 +1,4 @@
-"""Turn the spans of a mask function into patterns that share no key."""
+"""Turn the extents of a mask function into patterns that share no key."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import longattn
-from longattn.hf._mask_rule import FAR, Span, Tables, Tokens, is_among
+from longattn.hf._mask_rule import FAR, Extent, Tables, Tokens, is_among
 from longattn.ops._dispatch import DISPATCHED, way_down
 
 
@@ -52,18 +52,18 @@ class Part(NamedTuple):
         return Part(self.left, self.right, self.q_offset + first, ranges, ids)
 
 
-def parts_of(spans: list[Span], tokens: Tokens, q_offset: Any) -> tuple[Part, ...] | None:
-    """Return None if the spans do not fit. `q_offset` counts from the first key.
+def parts_of(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Part, ...] | None:
+    """Return None if the extents do not fit. `q_offset` counts from the first key.
 
-    The spans that only compare ids which all spans compare, as of documents, make the first part.
+    Those that only compare ids which all of them compare, as of documents, make the first part.
     Those that compare more, as of images, make a second.
     """
-    if not spans:
+    if not extents:
         return None
-    common = [x for x in spans[0].same if all(is_among(x, span.same) for span in spans)]
-    plain = [span for span in spans if len(span.same) == len(common)]
-    others = [span for span in spans if len(span.same) > len(common)]
-    if not plain or len(others) > 1 or any(len(span.same) > 2 for span in spans):
+    common = [x for x in extents[0].same if all(is_among(x, extent.same) for extent in extents)]
+    plain = [extent for extent in extents if len(extent.same) == len(common)]
+    others = [extent for extent in extents if len(extent.same) > len(common)]
+    if not plain or len(others) > 1 or any(len(extent.same) > 2 for extent in extents):
         return None
     if not all(_rises(tables, common, tokens, q_offset) for tables in tokens.rising):
         return None
@@ -83,8 +83,8 @@ def parts_of(spans: list[Span], tokens: Tokens, q_offset: Any) -> tuple[Part, ..
     ids = _ids(others[0].same, tokens)
     assert ids is not None
     start, stop = _within_segments(*_ranges(others, tokens, q_offset), ids)
-    for span in plain:
-        low, high = _ranges([span], tokens, q_offset)
+    for extent in plain:
+        low, high = _ranges([extent], tokens, q_offset)
         before, after = torch.minimum(stop, low), torch.maximum(start, torch.maximum(low, high))
         start, stop = _joined([start, after]), _joined([before, stop])
     if _can_read(start) and not (start < stop).any():  # An image model was given text alone.
@@ -112,10 +112,10 @@ def _joined(tables: list[Tensor]) -> Tensor:
     return torch.cat([table.expand(batch, -1, -1) for table in tables], 2)
 
 
-def _ranges(spans: list[Span], tokens: Tokens, q_offset: Any) -> tuple[Tensor, Tensor]:
+def _ranges(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Tensor, Tensor]:
     own = torch.arange(tokens.of_queries().shape[1], device=tokens.device)[None] + q_offset
-    start = _joined([(own + span.first)[..., None] for span in spans])
-    stop = _joined([(own + span.last + 1)[..., None] for span in spans])
+    start = _joined([(own + extent.first)[..., None] for extent in extents])
+    stop = _joined([(own + extent.last + 1)[..., None] for extent in extents])
     start, stop = torch.broadcast_tensors(start, stop)
     return start, stop
 

@@ -93,15 +93,15 @@ class Call:
         if options.from_end:
             traversal = traversal._replace(q_offset=traversal.q_offset + keys - queries)
         self._converts = not query.dtype == key.dtype == value.dtype
-        real, offsets, self._reach = options.key_mask, options.offsets, None
+        real, offsets, self._in_view = options.key_mask, options.offsets, None
         own = None if offsets is None else positions(offsets, queries, keys)
         masked = options.key_ids is not None or (real is not None and real.dtype != torch.bool)
         if not prepared and (self._converts or masked):
-            self._reach = _reach(traversal, options, own, queries, keys)
-        if self._reach:
-            traversal = traversal._replace(q_offset=traversal.q_offset - self._reach.start)
-            own = None if own is None else own - self._reach.start
-            keys, self._converts = self._reach.stop - self._reach.start, True
+            self._in_view = _keys_in_view(traversal, options, own, queries, keys)
+        if self._in_view:
+            traversal = traversal._replace(q_offset=traversal.q_offset - self._in_view.start)
+            own = None if own is None else own - self._in_view.start
+            keys, self._converts = self._in_view.stop - self._in_view.start, True
         self._own = slice(traversal.q_offset, traversal.q_offset + queries) if own is None else own
 
         device = query.device
@@ -137,8 +137,10 @@ class Call:
         if bias is not None:
             given["source"] = bias  # Its table may be large, so each pass makes its own.
         if masks is None and not (real is key_ids is marked is None):
-            real = None if real is None else _masks.flags("key_mask", real, self._reach)
-            key_ids = key_ids[:, self._reach] if self._reach and key_ids is not None else key_ids
+            real = None if real is None else _masks.flags("key_mask", real, self._in_view)
+            key_ids = (
+                key_ids[:, self._in_view] if self._in_view and key_ids is not None else key_ids
+            )
             if not self._empty:
                 masks = _masks.prepare(real, marked, query_ids, key_ids, self._own)
         return given | masks if masks else given
@@ -183,7 +185,7 @@ class Call:
         else:
             grads = self._backward(usable, given, of_bias)
         if self._converts or query.dtype is not torch.float32:
-            return [*map(_whole, grads, inputs, (None, self._reach, self._reach)), *grads[3:]]
+            return [*map(_whole, grads, inputs, (None, self._in_view, self._in_view)), *grads[3:]]
         return grads
 
     def _forward(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
@@ -223,8 +225,8 @@ class Call:
 
     def _usable(self, inputs: Inputs) -> Inputs:
         query, key, value = inputs
-        if self._reach:
-            first, count = self._reach.start, self._reach.stop - self._reach.start
+        if self._in_view:
+            first, count = self._in_view.start, self._in_view.stop - self._in_view.start
             key, value = key.narrow(2, first, count), value.narrow(2, first, count)
         return query, key.to(query.dtype), value.to(query.dtype)
 
@@ -253,7 +255,7 @@ def _numbers(options: Options, size: int) -> Arguments:
     return settings
 
 
-def _reach(
+def _keys_in_view(
     traversal: Traversal, options: Options, own: Tensor | None, queries: int, keys: int
 ) -> slice | None:
     """Return the keys of a window, unless that is all, or something names keys by position."""

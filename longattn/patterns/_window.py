@@ -32,7 +32,7 @@ class Window(Pattern):
     def __init__(
         self, left: int | None, right: int | None, dilation: int | Sequence[int] | Tensor = 1
     ) -> None:
-        self._left, self._right = _reach("left", left), _reach("right", right)
+        self._left, self._right = _side("left", left), _side("right", right)
         self._dilation = _dilation(dilation)
         each = self._dilation if isinstance(self._dilation, tuple) else (self._dilation,)
         # No two positions are MAX_LENGTH apart, so larger numbers change nothing.
@@ -104,7 +104,7 @@ def _integer(name: str, value: Any) -> int:
     return number
 
 
-def _reach(name: str, value: Any) -> int | None:
+def _side(name: str, value: Any) -> int | None:
     if value is None:
         return None
     value = _integer(name, value)

@@ -2,11 +2,14 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import torch
 
 import longattn
+from longattn._linear import quick
 from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
+from longattn.ops._backends.cpu import replay
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 _WORD = 2**32 - 1
@@ -120,8 +123,16 @@ def poisoned():
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
+
+    def new_tensor(shape, strides, dtype):  # The allocator of repeated calls fills nothing.
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
     try:
-        yield
+        with (
+            mock.patch.object(replay, "new_tensor", new_tensor),
+            mock.patch.object(quick, "new_tensor", new_tensor),
+        ):
+            yield
     finally:
         torch._C._set_deterministic_algorithms(before, warn_only=warn_only)
 

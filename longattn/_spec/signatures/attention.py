@@ -14,7 +14,7 @@ CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
 CUDA_SPLIT_ROWS = 128
 #: Past this head size, the wide tiled CPU kernels serve. Their scratch spans twice the pages.
 CPU_TILED_SIZE = 256
-#: On the CPU, a split has this many keys.
+#: On the CPU, a split has this many keys. Replays need a multiple of the launchers' `KEY_STEP`.
 DECODE_SPLIT = 1024
 
 _QUERIES, _KEYS = "batch heads queries", "batch key_heads keys"
@@ -89,9 +89,9 @@ _CPU_SPLITS = (
     _table("split_sums", "batch heads places splits value_size", "float32"),
     _table("split_softmax", "batch heads places splits 2", "float32"),
 )
-#: `share` is the most rows that the caller wants in one task.
+#: `share_rows` is the most rows that the caller wants in one task.
 CPU_TILED_FORWARD = Signature(
-    "tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, *_CPU_SPLITS, Argument("share")
+    "tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, *_CPU_SPLITS, Argument("share_rows")
 )
 #: `ops._backends.cpu.schedule.Portion` describes a row of `portions`.
 CPU_TILED_BACKWARD = Signature(

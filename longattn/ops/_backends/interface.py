@@ -80,6 +80,7 @@ class AttentionLauncher(Protocol):
     - `lists` give each block of `block_size` queries a range of `indices`, which ascend and each
       name `listed_size` keys. With `lines`, a line is not a block but a range of `order`, which
       lists `longest` queries at most, ascending. Other queries are left alone.
+    - `row_keys` is the most keys that one row of a `Select` names.
     - `by_key()` returns those fields for the keys, whose lists name queries.
     - `fold` query heads in a row share a key head, a dilation and all tables. `tiled` takes
       only 1 with dropout.

@@ -43,7 +43,7 @@ def runs(a: Declared, batch: Expr, head: Expr, share: Expr, size: int) -> Iterat
             yield Run((batch, residue, head), dilation, first, stop)
 
 
-class Span:
+class Band:
     """Output row `i` meets the source rows from `i - back` up to `i - back + slots`."""
 
     def __init__(self, a: Declared, transposed: Expr = False) -> None:

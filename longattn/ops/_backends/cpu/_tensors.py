@@ -5,11 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from longattn._spec.signatures.attention import CPU_TIDY
 from longattn.ops._backends.launch import launch
+from longattn.runtime._loader import import_ffi
 
 HAS_REPLAY, GRAD_DTYPE = True, torch.float32
+
+#: Takes a shape, strides and a dtype. It is Inductor's, and a third quicker than `new_empty`.
+new_tensor = _empty_strided_cpu
+
+
+def stand_in(absent: Tensor) -> Any:
+    """Return an absent tensor in the form that each call would give it anew."""
+    return import_ffi().from_dlpack(absent)
 
 
 def constant(values: Any, dtype: torch.dtype) -> Tensor:

@@ -28,24 +28,24 @@ def fills_tiles(arguments: Arguments, packed: bool) -> bool:
     compute whole vectors of rows, and first copy the keys.
     """
     rows = -(-arguments["query"].shape[2] // max(arguments["dilation"])) * arguments["fold"]
-    if rows < _VECTOR or "lines" in arguments or _reach(arguments) < KEY_STEP:
+    if rows < _VECTOR or "lines" in arguments or _band_keys(arguments) < KEY_STEP:
         return False
     return packed or 3 * (rows + -rows % _VECTOR + _COPY) <= 4 * rows
 
 
 def split(arguments: Arguments) -> bool:
     """Make room for the sums of each split of the keys, if there are several."""
-    query, size, reach = arguments["query"], arguments["value"].shape[3], _reach(arguments)
+    query, size, keys = arguments["query"], arguments["value"].shape[3], _band_keys(arguments)
     queries = arguments["longest"] or query.shape[2]
-    if reach > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
+    if keys > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
         # This is a guess. A line's last split takes whatever the others leave.
-        reach = int((boxes[..., HIGH] - boxes[..., LOW]).max()) + queries
-    if reach > DECODE_SPLIT:
+        keys = int((boxes[..., HIGH] - boxes[..., LOW]).max()) + queries
+    if keys > DECODE_SPLIT:
         lines = arguments["lines"].shape[1] if "lines" in arguments else 1
-        shape = *query.shape[:2], lines * queries, -(-reach // DECODE_SPLIT)
+        shape = *query.shape[:2], lines * queries, -(-keys // DECODE_SPLIT)
         arguments["split_sums"] = query.new_empty((*shape, size), dtype=torch.float32)
         arguments["split_softmax"] = query.new_empty((*shape, 2), dtype=torch.float32)
-    return reach > DECODE_SPLIT
+    return keys > DECODE_SPLIT
 
 
 def forward(arguments: Arguments) -> None:
@@ -57,5 +57,5 @@ def forward(arguments: Arguments) -> None:
     launch(signature, query, arguments)
 
 
-def _reach(arguments: Arguments) -> int:
+def _band_keys(arguments: Arguments) -> int:
     return band_keys(arguments, arguments["query"].shape[2], arguments["key"].shape[2])

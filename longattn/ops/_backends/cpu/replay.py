@@ -6,23 +6,19 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from torch import Tensor, get_num_threads
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from longattn import runtime
 from longattn._spec.signatures import Signature
 from longattn.ops._backends.cpu import tiled
+from longattn.ops._backends.cpu._tensors import new_tensor, stand_in
 from longattn.ops._backends.interface import INPUTS, Inputs
 from longattn.ops._backends.launch import Arguments
-from longattn.runtime._loader import import_ffi
 
 #: What a pass allocates and leaves to its kernels to fill. Its results come first.
 _NEW = "out", "lse", "grad_query", "grad_key", "grad_value", "delta", "split_sums", "split_softmax"
 #: What follows from a fixed pattern and the sizes alone.
 _KEPT = {"dilations", "portions", "lists", "indices", "transposed_lists", "transposed_indices"}
 _MOST_REPLAYS = 8
-
-#: Takes a shape, strides and a dtype. It is Inductor's, and a third quicker than `new_empty`.
-new_tensor = _empty_strided_cpu
 _Launch = tuple[str, Signature, Arguments]
 
 
@@ -79,7 +75,7 @@ def _recorded(launches: list[_Launch], given: Arguments, results: int) -> _Repla
             elif not isinstance(value, Tensor):
                 constants[name] = value
             elif not value.numel():
-                constants[name] = converted(value)
+                constants[name] = stand_in(value)
             elif name in _KEPT:
                 constants[name] = value
             else:
@@ -87,8 +83,3 @@ def _recorded(launches: list[_Launch], given: Arguments, results: int) -> _Repla
         places = {name: at for at, name in enumerate((*tensors, *constants))}
         steps.append((kernel, operator.itemgetter(*signature.pack(places)), (*constants.values(),)))
     return _Replay([(tuple(x.shape), x.stride(), x.dtype) for x in new.values()], results, steps)
-
-
-def converted(absent: Tensor) -> Any:
-    """Return an absent tensor's stand-in in the form that each call would give it anew."""
-    return import_ffi().from_dlpack(absent)

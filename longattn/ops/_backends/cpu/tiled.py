@@ -40,10 +40,10 @@ def _forward(arguments: Arguments) -> None:
         decode.forward(arguments)
         return
     if listed or (decoding and decode.split(arguments)):
-        arguments["share"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
+        arguments["share_rows"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
     else:
         rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
-        arguments["share"] = -(-rows // tasks)
+        arguments["share_rows"] = -(-rows // tasks)
     launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 
 

@@ -29,7 +29,7 @@ from longattn.compiler.kernels.products.cpu.panels import (
     scratch_rows,
     vectors_for,
 )
-from longattn.compiler.kernels.products.slots import Run, Span, padding, runs
+from longattn.compiler.kernels.products.slots import Band, Run, padding, runs
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, bl
     width = columns * v.lanes
     with Function(name) as function:
         a = function.declare(signatures.BAND_SCORES, dtype)
-        span, size = Span(a), a.size
+        band, size = Band(a), a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
 
         with _runs(a, block) as (here, workspace):
@@ -59,16 +59,16 @@ def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, bl
 
             with loop(here.first, here.stop) as i:
                 v.read_row(packed.at(i - here.first), q.at(i))
-                _fill_empty_slots(v, result.at(i), span.back - i, k.shape[0], a.fill)
-            with pieces(*span.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
+                _fill_empty_slots(v, result.at(i), band.back - i, k.shape[0], a.fill)
+            with pieces(*band.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
                 transpose(panel, k, *part)
-                with pieces(*span.outputs(*part, here), rows) as (first, stop):
+                with pieces(*band.outputs(*part, here), rows) as (first, stop):
                     some = [
                         packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)
                     ]
                     _score_tile(v, tile, some, panel)
                     with loop(first, stop) as i:
-                        _store_slots(v, result.at(i), tile.at(i - first), i, part, span)
+                        _store_slots(v, result.at(i), tile.at(i - first), i, part, band)
     return function.result
 
 
@@ -90,12 +90,12 @@ def _score_tile(v: Vectors, tile: Array, queries: list[Array], panel: Array) -> 
 
 
 def _store_slots(
-    v: Vectors, slots: Array, by_key: Array, i: Expr, part: tuple[Expr, Expr], span: Span
+    v: Vectors, slots: Array, by_key: Array, i: Expr, part: tuple[Expr, Expr], band: Band
 ) -> None:
     """Copy query `i`'s scores for a part of the keys to the slots that point at them."""
-    begin, end = span.sources(i, i, *part)
+    begin, end = band.sources(i, i, *part)
     source = by_key.moved(begin - part[0])
-    row = slots.dense_rows().view(begin - i + span.back, (end - begin,), (1,))
+    row = slots.dense_rows().view(begin - i + band.back, (end - begin,), (1,))
     v.write_row(row, lambda at: v.load(source, at))
 
 
@@ -109,29 +109,29 @@ def weighted_sum(
     v = vectors_for(target, dtype)
     with Function(name) as function:
         a = function.declare(signatures.BAND_SUM, dtype)
-        span, size = Span(a, a.transposed != 0), a.size
+        band, size = Band(a, a.transposed != 0), a.size
         function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
         ahead = let(select(a.transposed != 0, index(32), index(rows)))
 
         with _runs(a, block) as (here, workspace):
             source, result = here.sequence(a.values), here.sequence(a.out)
-            weight = span.by_output_and_source(here.sequence(a.weights))
+            weight = band.by_output_and_source(here.sequence(a.weights))
             sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
             panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
             sums = sums.moved(-here.first)
 
             with loop(here.first, here.stop + rows) as i:
                 v.fill_row(sums.at(i), size)
-            sources = span.sources(here.first, here.stop - 1, 0, source.shape[0])
+            sources = band.sources(here.first, here.stop - 1, 0, source.shape[0])
             with pieces(*sources, chunk) as part:
                 packed = panel.moved(-part[0])
                 with loop(*part) as j:
                     v.read_row(packed.at(j), source.at(j))
                 terms = _Terms(v, sums, weight, packed, columns, ahead)
-                with pieces(*span.outputs(*part, here), rows) as (first, stop):
-                    _sum_tile(terms, rows, first, stop, part, span)
+                with pieces(*band.outputs(*part, here), rows) as (first, stop):
+                    _sum_tile(terms, rows, first, stop, part, band)
             with loop(here.first, here.stop) as i:
-                extra = let(v.splat(padding(a.fill, span.empty_slots(i, source.shape[0]), dtype)))
+                extra = let(v.splat(padding(a.fill, band.empty_slots(i, source.shape[0]), dtype)))
                 v.write_row(result.at(i), lambda at: v.load(sums, (i, at)) + extra)
     return function.result
 
@@ -178,17 +178,17 @@ class _Terms:
 
 
 def _sum_tile(
-    terms: _Terms, rows: int, first: Expr, stop: Expr, part: tuple[Expr, Expr], span: Span
+    terms: _Terms, rows: int, first: Expr, stop: Expr, part: tuple[Expr, Expr], band: Band
 ) -> None:
     """Add the sources that all rows of a tile meet together, then each row's own.
 
     Filling the band's corners with zero weights would be simpler, but zero times an infinite
     value is NaN, which would then span rows that do not meet that value.
     """
-    begin, end = span.sources(stop - 1, first, *part)
+    begin, end = band.sources(stop - 1, first, *part)
     end = let(maximum(begin, end))
     terms.add(first, stop, rows, begin, end)
     with when(end - begin < part[1] - part[0]), loop(first, stop) as i:
-        low, high = span.sources(i, i, *part)
+        low, high = band.sources(i, i, *part)
         terms.add(i, stop, 1, low, let(minimum(high, begin)))
         terms.add(i, stop, 1, let(maximum(low, end)), high)

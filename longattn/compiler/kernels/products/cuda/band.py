@@ -8,7 +8,7 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
 from longattn.compiler.ir import as_index
 from longattn.compiler.kernels.products.cuda.tile import DEPTH, ProductTile, threads_for, unravel
-from longattn.compiler.kernels.products.slots import Span, padding, runs
+from longattn.compiler.kernels.products.slots import Band, padding, runs
 
 
 def _within(value: Expr, stop: Expr) -> Expr:
@@ -59,17 +59,17 @@ def weighted_sum(name: str, dtype: str, rows: int, columns: int) -> Any:
         grid = a.heads, cu.ceil_div(a.length, rows), cu.ceil_div(a.size, columns)
         block, thread = kernel.launch(math.prod(grid, start=a.batch), threads_for(rows, columns))
         batch, head, share, group = unravel(block, *grid)
-        span, size, at = Span(a, a.transposed != 0), as_index(a.size), as_index(group * columns)
+        band, size, at = Band(a, a.transposed != 0), as_index(a.size), as_index(group * columns)
         tile = ProductTile(thread, rows, columns, dtype)
 
         with runs(a, batch, head, share, rows) as run:
             value, result = run.sequence(a.values), run.sequence(a.out)
-            weight = span.by_output_and_source(run.sequence(a.weights))
-            begin, end = span.sources(run.first, run.stop - 1, 0, value.shape[0])
+            weight = band.by_output_and_source(run.sequence(a.weights))
+            begin, end = band.sources(run.first, run.stop - 1, 0, value.shape[0])
             with cu.loop(begin, end, DEPTH, unroll=1) as source:
 
                 def meets(r: Expr, t: Expr) -> Expr:
-                    return _within(source + t - (run.first + r) + span.back, span.slots)
+                    return _within(source + t - (run.first + r) + band.back, band.slots)
 
                 def weight_of(r: Expr, t: Expr) -> Any:
                     i, j = cu.let(run.first + r), cu.let(source + t)
@@ -89,7 +89,7 @@ def weighted_sum(name: str, dtype: str, rows: int, columns: int) -> Any:
 
             with tile.drain() as (r, c, total):
                 i = cu.let(run.first + r)
-                empty = span.empty_slots(i, value.shape[0])
+                empty = band.empty_slots(i, value.shape[0])
                 with cu.when(cu.all_of(i < run.stop, at + c < size)):
                     result[i, at + c] = total + padding(a.fill, empty, dtype)
     return kernel.function

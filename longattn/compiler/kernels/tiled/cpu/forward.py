@@ -28,7 +28,7 @@ def generate(
         )
         cores.declare()
         a = tiling.scoring.a
-        size = let(minimum(steps(a.share, cores.width) * cores.width, tiling.longest))
+        size = let(minimum(steps(a.share_rows, cores.width) * cores.width, tiling.longest))
 
         def attend(share: Share) -> None:
             head, rows = (share.batch, share.head), (share.skipped, share.count)

@@ -18,7 +18,11 @@ HEAD, QUERY, CELLS = 3, 4, 5  # What is known of a row, after its bounds. Its ce
 
 @dataclass(frozen=True)
 class Tiling:
-    """What a kernel is built from. No size but `chunk` changes the bits of the forward pass."""
+    """What a kernel is built from.
+
+    `chunk` changes the bits of the forward pass. So does `longest` where keys are listed or split,
+    as chunks and splits then start at a stretch's first key.
+    """
 
     scoring: CpuScoring
     cores: VectorCores
