@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import against, catalogue, report, store
 from harness.process import KEEP_FREED_PAGES, ChildError, in_child
 
-#: ONNX Runtime has no such switch, and keeps all that the processor offers.
+#: ONNX Runtime has no such switch. `runtimes/ort.py` makes it follow the first of these.
 HELD_TO_AVX2 = {"LONGATTN_CPU_TARGET": "avx2", "ATEN_CPU_CAPABILITY": "avx2"} | dict.fromkeys(
     ("MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA", "OV_CPU_MAX_ISA"), "AVX2"
 )

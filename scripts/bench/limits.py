@@ -2,14 +2,12 @@
 
 import ctypes
 import functools
-import os
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from harness import Call
+from harness.native import c_library
 from torch import Tensor
 
 from longattn._spec.targets import CPU_TARGETS, CpuTarget
@@ -45,11 +43,7 @@ def _chains() -> int:
 def _library() -> ctypes.CDLL:
     flags = [f"-DVECTOR_BYTES={target().vector_bytes}", f"-DCHAINS={_chains()}"]
     flags += [f"-march={target().llvm_cpu}"] if target().machine == "x86_64" else []
-    with tempfile.TemporaryDirectory() as folder:
-        command = [os.environ.get("CC", "cc"), "-O2", "-ffp-contract=fast", "-shared", "-fPIC"]
-        source, path = Path(__file__).with_suffix(".c"), f"{folder}/limits.so"
-        subprocess.run([*command, *flags, str(source), "-o", path], check=True)
-        return ctypes.CDLL(path)
+    return c_library(Path(__file__).with_suffix(".c"), "-ffp-contract=fast", *flags)
 
 
 def _on_each_thread(work: Any, *context: int) -> Call:

@@ -1,12 +1,15 @@
 """ONNX Runtime: its fused GroupQueryAttention, and a graph of its products over chunks."""
 
+import functools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from harness import Call
+from harness.native import c_library
 from onnx import helper, numpy_helper
 from torch import Tensor
 
@@ -18,11 +21,12 @@ Arrays = dict[str, Any]
 
 
 def contenders(problem: Problem) -> Iterator[tuple[str, Call]]:
+    _, name = _onnxruntime()
     if problem.right == 0:
         note = "" if problem.query.dtype == torch.float32 else " (float16)"
-        yield f"ONNX Runtime GroupQueryAttention{note}", _grouped(problem)
+        yield f"{name} GroupQueryAttention{note}", _grouped(problem)
     for size in () if problem.decodes else (64, 128):
-        yield f"ONNX Runtime in chunks of {size}", _chunked(problem, size)
+        yield f"{name} in chunks of {size}", _chunked(problem, size)
 
 
 def _grouped(problem: Problem) -> Call:
@@ -71,13 +75,24 @@ def _chunked(problem: Problem, size: int) -> Call:
     return _bound(nodes, inputs, outputs, constants, torch.from_numpy(out))
 
 
-def _bound(
-    nodes: list[Any], inputs: Arrays, outputs: Arrays, constants: Arrays, result: Tensor
-) -> Call:
-    """Return a call that runs a graph in place on these arrays."""
+@functools.cache
+def _onnxruntime() -> tuple[Any, str]:
+    """Return the package and its name in a race. It chooses its kernels in the first product."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    held = os.environ.get("LONGATTN_CPU_TARGET") == "avx2"
+    cpuid = c_library(Path(__file__).with_name("hide_avx512.c")) if held else None
+    refused = cpuid and cpuid.hide()
     import onnxruntime
 
+    if cpuid:
+        x = np.ones((8, 8), np.float32)
+        product = _model([helper.make_node("MatMul", ["x", "x"], ["y"])], {"x": x}, {"y": x}, {})
+        onnxruntime.InferenceSession(product).run(None, {"x": x})
+        cpuid.reveal()
+    return onnxruntime, "ONNX Runtime (not held to AVX2)" if refused else "ONNX Runtime"
+
+
+def _model(nodes: list[Any], inputs: Arrays, outputs: Arrays, constants: Arrays) -> bytes:
     def described(arrays: Arrays) -> list[Any]:
         return [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -87,7 +102,14 @@ def _bound(
     fixed = [numpy_helper.from_array(x, name) for name, x in constants.items()]
     graph = helper.make_graph(nodes, "peer", described(inputs), described(outputs), fixed)
     sets = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
-    model = helper.make_model(graph, opset_imports=sets, ir_version=10).SerializeToString()
+    return bytes(helper.make_model(graph, opset_imports=sets, ir_version=10).SerializeToString())
+
+
+def _bound(
+    nodes: list[Any], inputs: Arrays, outputs: Arrays, constants: Arrays, result: Tensor
+) -> Call:
+    """Return a call that runs a graph in place on these arrays."""
+    (onnxruntime, _), model = _onnxruntime(), _model(nodes, inputs, outputs, constants)
     if model not in _sessions:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
