@@ -53,9 +53,10 @@ class Chunk:
         self._entry, self._last_entry = entry, last_entry = Variable(0), Variable(0)
         with when(self._listed):
             own = self._scoring.of_head(a.lists, stretch.batch, stretch.head)
-            last_entry.value, block = own[stretch.line.number, 1], let(ir.div(low, a.listed_size))
-            first = index(own[stretch.line.number, 0])
-            entry.value = ir.bisect(first, last_entry.value, lambda n: a.indices[n] < block)
+            first, last = (let(index(own[stretch.line.number, side])) for side in range(2))
+            begin, end = let(ir.div(low, a.listed_size)), let(steps(self.end, a.listed_size))
+            entry.value = ir.bisect(first, last, lambda n: a.indices[n] < begin)
+            last_entry.value = ir.bisect(let(entry.value), last, lambda n: a.indices[n] < end)
         with ir.repeat_while(cursor.value <= NOWHERE):
             self._count.value, wanted = 0, let(self._wanted.value)
             ir.branch(
@@ -122,30 +123,41 @@ class Chunk:
 
     def _take_listed(self, cursor: Variable, entry: Variable, last_entry: Variable) -> None:
         a, room, upcoming = self._scoring.a, self._size - self._count.value, Variable(self.end)
-        with ir.repeat_while(ir.all_of(entry.value < last_entry.value, room > 0)):
+
+        def take_keys() -> None:  # No step waits for the one before, as it does with blocks.
+            stop = let(minimum(entry.value + room, last_entry.value))
+            with loop(let(entry.value), stop) as n:
+                self._take_key(let(maximum(minimum(index(a.indices[n]), self.end - 1), 0)))
+            entry.value = stop
+
+        def take_block() -> None:
             begin = let(index(a.indices[entry.value]) * a.listed_size)
             start = let(maximum(begin, cursor.value))
             end = let(minimum(begin + a.listed_size, self.end))
             stop = let(minimum(end, start + room))
             self._take(start, stop)
             cursor.value = maximum(start, stop)
-            following = ir.select(end < self.end, entry.value + 1, last_entry.value)
-            entry.value = ir.select(stop < end, entry.value, following)
+            entry.value += index(stop >= end)
+
+        with ir.repeat_while(ir.all_of(entry.value < last_entry.value, room > 0)):
+            ir.branch(ir.equal(a.listed_size, 1), take_keys, take_block)
         with when(entry.value < last_entry.value):
             upcoming.value = index(a.indices[entry.value]) * a.listed_size
         cursor.value = maximum(cursor.value, upcoming.value)
 
     def _take(self, start: Expr, stop: Expr) -> None:
-        scoring, stretch = self._scoring, self.stretch
         with loop(start, stop) as number:
-            key = let(self.position(number))
-            wanted = Variable(scoring.is_real(stretch.batch, key))
-            # Its document may have no query here.
-            with when(ir.all_of(scoring.packed, not self._whole)):
-                segment = scoring.a.key_segments.at(stretch.batch, key)
-                first, last = self._ends
-                wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > first)
-            append(self.positions, self._count, key, wanted.value)
+            self._take_key(let(self.position(number)))
+
+    def _take_key(self, key: Expr) -> None:
+        scoring, stretch = self._scoring, self.stretch
+        wanted = Variable(scoring.is_real(stretch.batch, key))
+        # Its document may have no query here.
+        with when(ir.all_of(scoring.packed, not self._whole)):
+            segment = scoring.a.key_segments.at(stretch.batch, key)
+            first, last = self._ends
+            wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > first)
+        append(self.positions, self._count, key, wanted.value)
 
     def _load(self) -> None:
         scoring, stretch, v = self._scoring, self.stretch, self._cores.v
