@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_map
 
 from longattn.ops import _flops, _sharding
@@ -60,7 +61,7 @@ class Operator:
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
-        self._record = _recorder(name, save, backward)
+        self._record, self._record_in_transform = _recorders(name, save, backward)
         self._ways = compute, self._recorded, self.dispatched
 
         _library.impl(name, self._filled(compute), "CompositeExplicitAutograd")
@@ -112,8 +113,10 @@ class Operator:
 
         if not (recording and torch._C._any_requires_grad(*arguments)):
             return below(*arguments)
-        with enable_single_level_autograd_function():
+        if not torch._C._are_functorch_transforms_active():
             return self._record(*arguments, below)
+        with enable_single_level_autograd_function():
+            return self._record_in_transform(*arguments, below)
 
     def _autocast_kernel(self, key: torch.DispatchKey, *arguments: Any) -> Any:
         pairs = zip(arguments, self._is_cast, strict=False)
@@ -141,10 +144,14 @@ def mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
-def _recorder(
+def _recorders(
     name: str, save: Callable[..., None], differentiate: Callable[..., Sequence[Tensor | None]]
-) -> Callable[..., Any]:
-    """Return `record(*arguments, run)`, which adds `run(*arguments)` to autograd's graph."""
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return two forms of `record(*arguments, run)`, which adds `run(*arguments)` to the graph.
+
+    Compiled autograd needs a `Function`. From torch 2.14 on, `torch.func` takes over any call of
+    one, so its levels get the second form.
+    """
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         arguments = inputs[:-1]
@@ -158,7 +165,8 @@ def _recorder(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     title = f"Longattn{name.title().replace('_', '')}"
-    return quick_apply(type(title, (torch.autograd.Function,), methods))
+    single_level: Any = type(title, (_SingleLevelFunction,), methods)
+    return quick_apply(type(title, (torch.autograd.Function,), methods)), single_level.apply
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
