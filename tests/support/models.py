@@ -31,6 +31,7 @@ _COMMON = {
 _DECODER = {**_COMMON, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 5}
 _BOTH_LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {**_DECODER, **_BOTH_LAYER_TYPES, "query_pre_attn_scalar": 5}
+_KEY_BIASES = ("key.bias", "key_global.bias", "k_proj.bias")
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
 
 SETTINGS = {
@@ -124,7 +125,8 @@ def assert_same(actual, expected, tolerance=2e-5):
     """Compare tensors, or dictionaries of them, relative to each one's largest entry.
 
     A key bias has no effect on a softmax, so its gradient is rounding noise in both models. Every
-    scale therefore has a floor, a hundredth of the largest scale in the dictionary.
+    scale therefore has a floor, a hundredth of the largest scale in the dictionary, and such a
+    gradient is compared with zero, not with the other model's noise.
     """
     if isinstance(expected, torch.Tensor):
         actual, expected = {"output": actual}, {"output": expected}
@@ -133,9 +135,10 @@ def assert_same(actual, expected, tolerance=2e-5):
     floor = max(scales.values()) / 100
     for name, wanted in expected.items():
         allowed = tolerance * (scales[name] if name == "output" else max(scales[name], floor))
+        is_noise = name.endswith(_KEY_BIASES) and scales[name] < allowed  # Rotation gives it a use.
         torch.testing.assert_close(
             actual[name],
-            wanted,
+            torch.zeros_like(wanted) if is_noise else wanted,
             rtol=0,
             atol=allowed,
             msg=lambda text, name=name: f"{name}: {text}",
