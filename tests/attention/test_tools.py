@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support import oracle
 from support.children import run_python
+from support.gloo import end_rank
 from torch.utils.flop_counter import FlopCounterMode
 
 import longattn
@@ -181,9 +182,8 @@ def run_rank(rank, folder):
         (BlockSparse(layouts, 4), 2, 2, 1, False),
     ):
         check_sharing(mesh, *case)
-    dist.barrier()
-    dist.destroy_process_group()
-    print("All agree.", flush=True)
+    print("All agree.")
+    end_rank()
 
 
 if __name__ == "__main__":

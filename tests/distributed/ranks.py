@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from support.gloo import end_rank
 from torch.utils.checkpoint import checkpoint
 
 import longattn
@@ -184,8 +185,7 @@ def main(folder):
     report["cases"] = {name: run_case(case) for name, case in CASES.items()}
     report["subgroup"] = run_without_first_rank()
     torch.save(report, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    end_rank()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from support.gloo import end_rank
 from torch import distributed
 
 import longattn.hf
@@ -27,4 +28,4 @@ with mock.patch.object(runtime, "kernel", wraps=runtime.kernel) as kernel:
         parallel(**batches[rank]).loss.backward()
         optimizer.step()
 torch.save((model.state_dict(), kernel.call_count), folder / f"rank{rank}.pt")
-distributed.destroy_process_group()
+end_rank()

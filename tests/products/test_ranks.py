@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from support.blocks import sparse_weight
 from support.children import run_python
+from support.gloo import end_rank
 from support.product_pairs import PAIRS
 from support.products import random
 
@@ -74,9 +75,8 @@ def run_rank(rank, folder, modules):
     mesh = init_device_mesh("cpu", (RANKS,))
     for name in PAIRS:
         check_sharing(name, mesh)
-    dist.barrier()
-    dist.destroy_process_group()
-    print("All agree.", flush=True)
+    print("All agree.")
+    end_rank()
 
 
 if __name__ == "__main__":

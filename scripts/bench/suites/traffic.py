@@ -47,6 +47,7 @@ def measure_rank(rank: int, store: Path, shards: tuple[int, ...], sent: torch.Te
         sent[index, rank] = bytes_written() - before
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # One of gloo's threads may abort an interpreter that is shutting down.
 
 
 def bytes_written() -> int:
