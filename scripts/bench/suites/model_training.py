@@ -22,7 +22,8 @@ def run(quick: bool) -> Iterator[Figure]:
     narrow = {"hidden_size": 96, "intermediate_size": 96} if quick else {}
     config: Any = transformers.BigBirdConfig.from_dict(BIGBIRD | narrow | {"vocab_size": 1000})
     ids = torch.randint(3, 1000, (1, 1024 if quick else 4096))
-    for dtype in "float32", "bfloat16":  # Stock fails under autocast.
+    # Stock fails under autocast. With AVX2 alone, torch's bfloat16 linear layers take minutes.
+    for dtype in ["float32"] + ["bfloat16"] * torch.ops.mkldnn._is_mkldnn_bf16_supported():
         stock: Any = transformers.BigBirdForSequenceClassification._from_config(config, dtype=dtype)
         case = f"BigBird-base as a classifier, 2 layers, {dtype}"
         yield race(case, twins(stock.train(), "stock"), ids, torch.tensor([1]))
