@@ -219,16 +219,15 @@ class Vectors:
         left: Sequence[Array],
         right: Sequence[Array],
         size: Expr,
-        later: Sequence[Array] = (),
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         """Add to `sums[r, c]`, lane by lane, the products of rows `left[r]` and `right[c]`.
 
-        The rows `later` are prefetched meanwhile.
+        `meanwhile` runs once for each vector of a row.
         """
 
         def step(at: Expr, count: Expr | None) -> None:
-            for row in later:
-                row.prefetch_line(at)
+            meanwhile()
             factors = [let(self.load(row, at, count)) for row in left]
             for c, row in enumerate(right):
                 other = let(self.load(row, at, count))

@@ -45,8 +45,7 @@ def _attention(target: CpuTarget) -> list[Kernel]:
     }
     single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
     grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
-    # A processor reads ahead best where keys are read one after the other.
-    alone = {"keys": 1, "vectors": 8, "chunk": 48}, _DECODE_SPACE
+    alone = {"keys": 4, "vectors": 8, "chunk": 48}, _DECODE_SPACE
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"
     tiled = []

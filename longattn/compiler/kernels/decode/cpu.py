@@ -50,11 +50,12 @@ class _Rows:
         shared = share.batch, ir.div(share.head, s.group)
         stream = Stream(s, self.space, shared, residue, line.dilation, chunk)
         scores = self.space.array((stream.capacity * self.bundle,))
+        widths = steps(s.a.size, s.v.lanes) + steps(s.a.value_size, s.v.lanes)
+        reads = let(self.bundles * math.ceil(chunk / keys) * keys * widths)
         with loop(s.laps) as lap:
             low, high = share.keys(*self._start_lap(lap))
             begin, end = (let(steps(key - residue, line.dilation)) for key in (low, high + 1))
-            with stream.chunks(begin, end, self.bundles), loop(self.bundles) as bundle:
-                stream.start_pass(bundle)
+            with stream.chunks(begin, end, reads), loop(self.bundles) as bundle:
                 self._score(stream, bundle, scores, keys)
                 self._sum(stream, bundle, scores, self._weigh(stream, bundle, scores), vectors)
         self._close()
@@ -66,8 +67,8 @@ class _Rows:
             columns = [column + c * v.lanes for c in range(count)]
 
             def value(t: Expr, c: int) -> Expr:
-                if c * v.lanes % (later := stream.later_value(t)).per_line == 0:
-                    later.prefetch_line(columns[c])
+                if c == 0:
+                    stream.ahead.advance(count)
                 return v.load(stream.value(t), columns[c], lanes)
 
             results = v.product(
@@ -125,8 +126,8 @@ class _Rows:
         partial = self.space.array((stream.capacity * self.bundle, v.lanes))
         with loop(steps(stream.count, keys)) as step:
             t, dots = let(step * keys), v.registers(keys, self.bundle)
-            later = [stream.later_key(t + n) for n in range(keys)]
-            v.add_dots(dots, [stream.key(t + n) for n in range(keys)], own, s.a.size, later)
+            rows = [stream.key(t + n) for n in range(keys)]
+            v.add_dots(dots, rows, own, s.a.size, lambda: stream.ahead.advance(keys))
             for n, r in itertools.product(range(keys), range(self.bundle)):
                 v.store(partial, ((t + n) * self.bundle + r, 0), dots[n, r])
         with loop(steps(stream.count * self.bundle, v.lanes)) as step:

@@ -8,6 +8,7 @@ from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace
 from longattn.compiler.ir import Expr, Variable, let, loop, steps, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
+from longattn.compiler.kernels.decode.ahead import Ahead
 from longattn.compiler.scoring import NOWHERE
 
 
@@ -26,9 +27,10 @@ class Stream:
         self._s, self._batch, self._chunk = s, head[0], chunk
         self._residue, self._dilation, self._rows = residue, dilation, s.key_rows(*head)
         self.capacity = chunk + 4 * s.v.lanes
-        self.positions, self.labels, self._read, self._ahead = (
-            space.array((self.capacity,), "int32") for _ in range(4)
+        self.positions, self.labels, self._read = (
+            space.array((self.capacity,), "int32") for _ in range(3)
         )
+        self.ahead = Ahead(space, self._rows, chunk, dilation, s.v.lanes)
 
     def key(self, t: Expr) -> Array:
         return self._rows[0].at(self._read[t])
@@ -37,13 +39,13 @@ class Stream:
         return self._rows[1].at(self._read[t])
 
     @contextmanager
-    def chunks(self, begin: Expr, end: Expr, passes: Expr) -> Iterator[None]:
+    def chunks(self, begin: Expr, end: Expr, vectors: Expr) -> Iterator[None]:
         """Loop over the chunks that have a key, among the numbers `[begin, end)`.
 
+        The body reads at most so many `vectors` of keys and values, and tells `ahead` as it goes.
         Vectors run past the last key. There, the position is NOWHERE and the row is the first.
         """
         s, v = self._s, self._s.v
-        self._inverse_passes = let(steps(1 << 16, passes))
         with loop(steps(ir.maximum(end - begin, 0), self._chunk)) as step:
             start, count = let(begin + step * self._chunk), Variable(0)
             stop = let(ir.minimum(start + self._chunk, end))
@@ -60,25 +62,11 @@ class Stream:
                     v.store(self.positions, t, first + v.ramp(t) * gap)
 
             ir.branch(s.masked, filtered, whole)
-            self.count, self._start = let(count.value), start
+            self.count = let(count.value)
             with when(self.count > 0):
                 self._describe()
+                self.ahead.start(self._position(start + self._chunk), vectors)
                 yield
-
-    def start_pass(self, number: Expr) -> None:
-        """Spread the rows of the next chunk over all passes, so that memory is always busy."""
-        v, first = self._s.v, self._position(self._start + self._chunk)
-        first, gap = (v.splat(x, "int32") for x in (first, self._dilation))
-        for t in range(0, self._chunk + v.lanes, v.lanes):
-            share = v.ramp(number * self._chunk + t) * v.splat(self._inverse_passes, "int32")
-            v.store(self._ahead, t, first + (share >> v.splat(16, "int32")) * gap)
-
-    def later_key(self, t: Expr) -> Array:
-        """Return the row to prefetch while key `t` is read. It may not exist."""
-        return self._rows[0].at(self._ahead[t])
-
-    def later_value(self, t: Expr) -> Array:
-        return self._rows[1].at(self._ahead[t])
 
     def _position(self, number: Expr) -> Expr:
         return self._residue + number * self._dilation

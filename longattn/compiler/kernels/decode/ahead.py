@@ -1,0 +1,44 @@
+"""Prefetches the next chunk of keys and values, at the pace of the work on this one.
+
+Both are fetched side by side, each in the order of its addresses, whatever order the products read
+them in. The processor's own prefetcher joins in only then, and a Zen 3 reads half as fast again.
+"""
+
+import math
+
+from longattn.compiler import ir
+from longattn.compiler.cpu.program import Array, Variable, Workspace
+from longattn.compiler.ir import Expr, let, loop, steps
+from longattn.compiler.isa.vector_cores import PITCH
+
+_FRACTION = 16  # Bits of the cursor below a cache line.
+
+
+class Ahead:
+    """A cursor over the cache lines of `count` rows of two matrices, `gap` rows apart."""
+
+    def __init__(
+        self, space: Workspace, matrices: tuple[Array, Array], count: int, gap: Expr, lanes: int
+    ) -> None:
+        self._matrices, self._lanes, self._per_line = matrices, lanes, matrices[0].per_line
+        width = let(steps(ir.maximum(*(x.shape[1] for x in matrices)), self._per_line))
+        self._lines, self._cursor = let(count * width), Variable(0)
+        self._offsets = space.array(((count + 1) * math.ceil(PITCH / self._per_line), 2), "int64")
+        with loop(count + 1) as row, loop(width) as line:
+            for n, x in enumerate(matrices):
+                column = ir.minimum(line * self._per_line, x.shape[1] - 1)
+                self._offsets[row * width + line, n] = row * gap * x.strides[0] + column
+
+    def start(self, first: Expr, vectors: Expr) -> None:
+        """Begin at row `first`, which may not exist, to end after at most so many vectors."""
+        self._starts = [x.at(first) for x in self._matrices]
+        self._pace = let(ir.div(self._lines << _FRACTION, ir.maximum(vectors, 1)))
+        self._cursor.value = 0
+
+    def advance(self, vectors: int) -> None:
+        """Fetch as much as is due while so many vectors are read."""
+        line = let(self._cursor.value >> _FRACTION)
+        for more in range(math.ceil(vectors * self._lanes / self._per_line / 2)):
+            for n, start in enumerate(self._starts):
+                start.prefetch_line(self._offsets[line + more, n])
+        self._cursor.value += vectors * self._pace
