@@ -99,9 +99,11 @@ class Chunk:
                 below.value += ir.select(v.load(positions, step * v.lanes) < limit, 1, 0)
             rank.value = v.sum(below.value)
 
-        with when(index(positions[0]) < position):
-            after_all = index(positions[self.count - 1]) < position
-            ir.branch(after_all, lambda: rank.set(self.count), count)
+        with when((first := let(index(positions[0]))) < position):
+            last = let(index(positions[self.count - 1]))
+            rank.value = ir.select(last < position, self.count, position - first)
+            with when(ir.all_of(position <= last, last - first != self.count - 1)):  # Has holes.
+                count()
         return let(rank.value)
 
     def _align(self, cursor: Variable) -> None:
