@@ -1,7 +1,7 @@
 """Prefetches the next chunk of keys and values, at the pace of the work on this one.
 
 Both are fetched side by side, each in the order of its addresses, whatever order the products read
-them in. The processor's own prefetcher joins in only then, and a Zen 3 reads up to 1.5x as fast.
+them in. Fetched in the products' order, a step on a Zen 3 takes up to 1.6x as long.
 """
 
 import math
