@@ -23,26 +23,28 @@ def _polynomial(v: "Vectors", x: Expr, coefficients: tuple[float, ...]) -> Expr:
     return result
 
 
-def _split(v: "Vectors", x: Expr) -> tuple[Expr, Expr]:
-    """Return 2**n and f, where exp(x) = 2**n * 2**f. Below 2**-126.5 the former is zero."""
-    x = let(maximum(v.splat(-127), let(x * v.splat(math.log2(math.e)))))  # This order keeps a NaN.
-    rounded = let(x + v.splat(_ROUND))
+def _split(v: "Vectors", x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Return 2**n, and two factors of exp(x) - 2**n. Below 2**-126.5 all of that is zero."""
+    x, factor = let(maximum(v.splat(-88), let(x))), math.log2(math.e)  # This order keeps a NaN.
+    rounded = let(v.fma(x, factor, _ROUND))
+    part = let(v.fma(x, factor, v.splat(_ROUND) - rounded))
     bits = T.reinterpret(v.of("int32"), rounded) << v.splat(23, "int32")
-    return let(T.reinterpret(v.dtype, bits)), let(x - (rounded - v.splat(_ROUND)))
+    power = let(T.reinterpret(v.dtype, bits))
+    return power, let(part * power), let(_polynomial(v, part, _EXP2))
 
 
 def exp(v: "Vectors", x: Expr) -> Expr:
     """Return exp(x) for x <= 0: exactly 1 at 0, and exactly 0 at -inf."""
-    power, part = _split(v, x)
-    return let(_polynomial(v, part, (1.0, *_EXP2)) * power)
+    power, *factors = _split(v, x)
+    return let(v.fma(*factors, power))
 
 
 def tanh(v: "Vectors", x: Expr) -> Expr:
     """Return tanh(x) by way of expm1, which keeps the relative error small near zero."""
     x = let(x)
     negative = x < v.splat(0)
-    power, part = _split(v, select(negative, 2.0, -2.0) * x)
-    less = let(v.fma(part * _polynomial(v, part, _EXP2), power, power - v.splat(1)))
+    power, *factors = _split(v, select(negative, 2.0, -2.0) * x)
+    less = let(v.fma(*factors, power - v.splat(1)))
     ratio = let(less / (less + v.splat(2)))
     return let(select(negative, ratio, v.splat(-1) * ratio))
 

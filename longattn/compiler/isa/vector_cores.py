@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn.compiler.cpu.program import Array, Workspace, index
-from longattn.compiler.ir import Expr, div, let, loop, minimum, select, steps
+from longattn.compiler.ir import Expr, div, let, loop, minimum, mod, select, steps
 from longattn.compiler.isa.vectors import Vectors
 
 #: What a row in scratch has beyond a head. An odd number of cache lines spreads rows over the
@@ -123,12 +123,13 @@ class VectorCores:
         Both operands are terms.
         """
         v, parts = self.v, self._parts(span, self.depth)
-        with loop(steps(size, self.height)) as group:
-            source, target = rows.moved(0, group * self.height), panel.moved(group * self.height)
+
+        def tile(first: Expr, height: int) -> None:
+            source, target = rows.moved(0, first), panel.moved(first)
             self.idle()
             # The rows are summed on their own. Added one by one to a total that a dominant key
             # has made large, small terms would be rounded away, and the error grow with length.
-            sums, left = v.zeros(self.height, self.vectors), Operand(source, transposed=True)
+            sums, left = v.zeros(height, self.vectors), Operand(source, transposed=True)
             for begin, end, part in parts:
                 sums = self._in_part(
                     part, (begin * self.depth, end * self.depth), left, weights, sums
@@ -138,6 +139,8 @@ class VectorCores:
                     old = v.load(target, (r, c))
                     row[i] = v.fma(old, decay[i], row[i]) if decay else old + row[i]
             v.store_tile(target, sums)
+
+        self._cover(size, tile)
 
     def spread(
         self, sums: Array, weights: Array, rows: Array, span: Span, size: Expr, live: Expr
@@ -166,6 +169,15 @@ class VectorCores:
 
     def clear_after(self, weights: Array, count: Expr, rows: int) -> None:
         self.v.store_tile(weights.moved(count), self.v.zeros(rows, self.vectors))
+
+    def _cover(self, size: Expr, tile: Callable[[Expr, int], None]) -> None:
+        """Call `tile(first, height)` for a head's columns. Tiles of 6 leave the last to 4s."""
+        low = let(mod(steps(size, 2) * 2, 3)) if self.height == 6 else 0
+        with loop(high := let(steps(size - low * 4, self.height))) as group:
+            tile(let(group * self.height), self.height)
+        if self.height == 6:
+            with loop(low) as group:
+                tile(let(high * self.height + group * 4), 4)
 
     def _parts(self, span: Span, unit: int) -> list[tuple[Expr, Expr, slice]]:
         """Cut the keys, counted in units, into runs. Give each the vectors that may see it."""

@@ -70,8 +70,7 @@ class _Forward(Sweep):
         piece.score(self.scores, self.queries.at(piece.bay))
         decay = self.update_softmax(piece)
         with when(self.scoring.dropping):
-            keeps = piece.dropout_keeps()
-            piece.update(self.scores, lambda weight, t, c: ir.select(keeps(t, c), weight, 0))
+            piece.hide(self.scores, piece.dropout_keeps(), 0)
         sums = self.sums.at(piece.bay)
         piece.to_terms(self.scores, self.scores)
         self.cores.accumulate(sums, self.scores, piece.values, piece.span, self.a.value_size, decay)

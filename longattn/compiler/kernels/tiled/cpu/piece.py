@@ -63,6 +63,17 @@ class Piece:
             for column in self._cores.columns:
                 v.store(scores, (t, column), change(let(v.load(scores, (t, column))), t, column))
 
+    def hide(
+        self,
+        scores: Array,
+        keeps: Callable[[Expr, int], Expr],
+        fill: float = -math.inf,
+        keys: tuple[Expr, Expr] | None = None,
+    ) -> None:
+        """Fill in the scores for which `keeps(key's row, first column)` does not hold."""
+        zero = self._cores.v.splat(0)  # Without the sum, LLVM stores with a mask: slow on AMD.
+        self.update(scores, lambda score, t, c: select(keeps(t, c), score + zero, fill), keys)
+
     def to_terms(self, target: Array, weights: Array) -> None:
         self._cores.clear_after(weights, self.count, self._cores.depth - 1)
         self._cores.to_terms(target, weights, self.count, self._cores.width)
@@ -82,23 +93,15 @@ class Piece:
         after = let(select(self._scoring.packed, before, after))
         positions, labels = self.positions, chunk.labels.moved(self.first)
         bounds = {column: self._stretch.bounds(self.tile, column) for column in self._cores.columns}
-
-        def mask(score: Expr, t: Expr, column: int) -> Expr:
-            return select(bounds[column].hold(positions[t], labels[t]), score, -math.inf)
-
         with loop(2) as side:
             left = equal(side, 0)
-            self.update(scores, mask, (select(left, 0, after), select(left, before, self.count)))
+            keys = select(left, 0, after), select(left, before, self.count)
+            self.hide(scores, lambda t, c: bounds[c].hold(positions[t], labels[t]), keys=keys)
 
     def _mask_cells(self, scores: Array) -> None:
         cells, guards = self._chunk.cells.moved(self.first), self._scoring.a.guards
-        ends = {
-            column: [self._stretch.known(CELLS + n, self.tile, column) for n in range(2)]
-            for column in self._cores.columns
-        }
-
-        def mask(score: Expr, t: Expr, column: int) -> Expr:
-            low, high = ends[column]
-            return select(in_cells(cells[t], low, high, guards), score, -math.inf)
-
-        self.update(scores, mask)
+        low, high = (
+            {c: self._stretch.known(CELLS + n, self.tile, c) for c in self._cores.columns}
+            for n in range(2)
+        )
+        self.hide(scores, lambda t, c: in_cells(cells[t], low[c], high[c], guards))
