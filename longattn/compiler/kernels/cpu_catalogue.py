@@ -14,7 +14,7 @@ _TILED_STEPS = (
     (attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate"),
 )
 _WIDTHS = {"": attention.CPU_TILED_SIZE, "_wide": MAX_HEAD_SIZE}
-_GATHER_SPACE = {"rows": (2, 4, 8), "vectors": (2, 4, 8)}
+_GATHER_SPACE = {"rows": (1, 2, 4, 8), "vectors": (2, 4, 8)}
 _DECODE_SPACE = {"keys": (1, 2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
 _PRODUCT_SPACE = {
     "rows": (2, 4, 6, 8),
@@ -43,8 +43,8 @@ def _attention(target: CpuTarget) -> list[Kernel]:
         "chunk": (64, 96, 128, 192, 256),
         "block": (384, 768, 1024, 1536),
     }
-    single = {"rows": 8 if wide else 4, "vectors": 4}, _GATHER_SPACE
-    grouped = dict.fromkeys(_GATHER_SPACE, 4 if many else 2), _GATHER_SPACE
+    single = {"rows": 2, "vectors": 4 if wide else 8}, _GATHER_SPACE
+    grouped = {"rows": 2, "vectors": 4 if many else 2}, _GATHER_SPACE
     alone = {"keys": 4, "vectors": 8, "chunk": 48}, _DECODE_SPACE
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
     forward = "gather.cpu.gather:forward"

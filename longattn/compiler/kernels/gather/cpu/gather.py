@@ -12,7 +12,7 @@ from longattn.compiler.ir import Expr, Variable, let, loop, steps, unravel, when
 from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
-from longattn.compiler.kernels.gather.cpu.neighbours import AHEAD, Entries, Neighbours
+from longattn.compiler.kernels.gather.cpu.neighbours import Entries, Neighbours
 from longattn.compiler.scoring import Bias
 
 _RUN = 64  # Tokens per task.
@@ -72,8 +72,6 @@ def _attend(
             pair = ir.cast(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
                 v.store(row, t, v.load(row, t) * s.kept(s.dropout(batch, head), *pair))
-        # In a long list, the processor has enough loads of its own under way.
-        keys.prefetch(value_rows, 0, ir.select(keys.count > 2 * AHEAD, 0, keys.count))
         keys.combine(sums, scores, value_rows, decays)
     for head, row, (top, total) in zip(heads, sums, softmaxes, strict=True):
         s.finish_row((batch, head, i), row, v.first_lane(top.value), v.sum(total.value))
@@ -206,9 +204,6 @@ class _Backward:
                     keys.fetch_biases(Bias(self.s, where).of)
                 keys.dots([self.weights], [query], key_rows)
                 keys.dots([self.grad_scores], [grad_out], value_rows)
-                with when(scatter), loop(keys.count) as t:
-                    for grad in a.grad_key, a.grad_value:
-                        grad.prefetch(*shared, keys.positions[t], level=1)
                 with keys.vectors() as t:
                     kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
                     self._differentiate(t, lse, delta, kept)

@@ -3,7 +3,6 @@
 Rows are read in place, with vectors along the head, so their last stride must be 1.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from longattn.compiler.ir import Expr, Variable, branch, let, loop, steps, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
 
 _CHUNK = 128  # Neighbours at a time.
-AHEAD = 16  # How many entries of a list lie between a prefetch and its use.
+_AHEAD = 16  # How many neighbours lie between a prefetch and its use.
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,15 @@ class Entries:
 
 
 class Neighbours:
-    """The positions of some of a token's neighbours."""
+    """The positions of some of a token's neighbours, and after those, guesses to prefetch."""
 
     def __init__(
         self, scoring: CpuScoring, space: Workspace, rows: int, vectors: int, heads: int = 1
     ) -> None:
-        """Score `rows` neighbours, and sum `vectors` of a row, at a time, for up to `heads`."""
+        """Score `rows` neighbours, and read `vectors` of a row, at a time, for up to `heads`."""
         self.scoring, self.v, self._space = scoring, scoring.v, space
         self._rows, self._vectors = rows, vectors
-        self._capacity = _CHUNK + max(rows, self.v.lanes)
+        self._capacity = _CHUNK + _AHEAD + self.v.lanes
         self.positions, self.biases = self.array("int32"), self.array()
         self._partial = [space.array((self._capacity, self.v.lanes)) for _ in range(heads)]
 
@@ -51,35 +50,50 @@ class Neighbours:
     @contextmanager
     def each(self, entries: Entries) -> Iterator[None]:
         """Loop over chunks of the neighbours that are kept."""
-        v, self._entries = self.v, entries
-        total = let(ir.maximum(entries.end - entries.begin, 0) * entries.size)
+        v, indices, size = self.v, entries.indices, entries.size
+        total = let(ir.maximum(entries.end - entries.begin, 0) * size)
         entry, offset = Variable(entries.begin), Variable(0)
+
+        def advance(tokens: Expr) -> Expr:
+            first = let(indices[entry.value] * size + offset.value)
+            offset.value = ir.select(offset.value + tokens < size, offset.value + tokens, 0)
+            entry.value += index(ir.equal(offset.value, 0))
+            return first
+
+        def copy(at: Expr, number: Expr) -> None:
+            def store(t: Expr, count: Expr | None) -> None:
+                listed = v.load(indices, entry.value + t, count)
+                v.store(self.positions, at + t, listed * v.splat(size, "int32"))
+
+            v.along(number, store)
+
         with loop(steps(total, _CHUNK)) as step:
-            count, start = Variable(0), let(entry.value)
-            taken = let(ir.minimum(total - step * _CHUNK, _CHUNK))
+            count, taken = Variable(0), let(ir.minimum(total - step * _CHUNK, _CHUNK))
 
             def filtered() -> None:
-                with loop(taken):
-                    found = let(entries.indices[entry.value] * entries.size + offset.value)
-                    offset.value = ir.select(offset.value + 1 < entries.size, offset.value + 1, 0)
-                    entry.value += index(ir.equal(offset.value, 0))
-                    with when(found < entries.length):
-                        append(self.positions, count, found, entries.keeps(found))
+                with loop(taken), when((found := advance(1)) < entries.length):
+                    append(self.positions, count, found, entries.keeps(found))
+
+            def blocks() -> None:
+                left = Variable(taken)
+                with ir.repeat_while(left.value > 0):
+                    first = advance(run := let(ir.minimum(size - offset.value, left.value)))
+                    kept = ir.clamp(entries.length - first, 0, run)
+                    with loop(steps(kept, v.lanes)) as n:
+                        at = let(n * v.lanes)
+                        v.store(self.positions, count.value + at, v.ramp(first + at))
+                    count.value, left.value = count.value + kept, left.value - run
 
             def whole() -> None:
-                count.value, entry.value = taken, start + taken
-                v.along(
-                    taken,
-                    lambda t, n: v.store(self.positions, t, v.load(entries.indices, start + t, n)),
-                )
+                copy(0, taken)
+                count.value, entry.value = taken, entry.value + taken
+                for n in range(0, _CHUNK, indices.per_line):
+                    indices.prefetch_line(entry.value + _CHUNK + n)
 
-            branch(ir.any_of(entries.filters, entries.size > 1), filtered, whole)
-            self.count, self._start = let(count.value), start
+            branch(entries.filters, filtered, lambda: branch(size > 1, blocks, whole))
+            self.count = let(count.value)
             with when(self.count > 0):
-                # Groups run past the last neighbour, where they read the first one again.
-                spare = let(self.v.splat(self.positions[0], "int32"))
-                for past in range(0, self._rows, self.v.lanes):
-                    self.v.store(self.positions, self.count + past, spare)
+                copy(self.count, let(ir.minimum(indices.shape[0] - entry.value, _AHEAD)))
                 yield
 
     @contextmanager
@@ -102,37 +116,45 @@ class Neighbours:
 
     def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
         """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
-        v, height = self.v, self._rows
-        with loop(steps(self.count, height)) as group:
-            rows = [others.at(self.positions[group * height + r]) for r in range(height)]
-            self.prefetch(others, group * height, ir.minimum((group + 1) * height, self.count))
-            v.add_dots(sums := v.registers(len(own), height), own, rows, others.shape[1])
-            for h, r in itertools.product(range(len(own)), range(height)):
-                v.store(self._partial[h], (group * height + r, 0), sums[h, r])
+        v, height, groups = self.v, self._rows, let(ir.div(self.count, self._rows))
+
+        def strip(columns: list[Expr], count: Expr | None) -> None:
+            mine = [[let(v.load(row, at)) for at in columns] for row in own]
+
+            def add(t: Expr) -> None:
+                row = self._row(others, t, columns)
+                theirs = [let(v.load(row, at, count)) for at in columns]
+                for partial, factors in zip(self._partial, mine, strict=True):
+                    total = v.load(partial, (t, 0))
+                    for pair in zip(factors, theirs, strict=True):
+                        total = let(v.fma(*pair, total))
+                    v.store(partial, (t, 0), total)
+
+            with loop(groups) as group:
+                for r in range(height):
+                    add(let(group * height + r))
+            with loop(groups * height, self.count) as t:
+                add(t)
+
+        for partial in self._partial:
+            v.fill_row(partial, self.count * v.lanes)
+        self._in_strips(others, strip)
         for result, partial in zip(results, self._partial, strict=True):
             with self.vectors() as t:
                 v.store(result, t, v.sums([v.load(partial, (t + n, 0)) for n in range(v.lanes)]))
-
-    def prefetch(self, others: Array, first: Expr, last: Expr) -> None:
-        """Fetch the rows that are listed a little after the neighbours `[first, last)`."""
-        indices, ahead = self._entries.indices, self._start + AHEAD
-        end = ir.select(self._entries.size > 1, 0, ir.minimum(ahead + last, indices.shape[0]))
-        with loop(ahead + first, end) as entry:  # The processor foresees the rows of a block.
-            others.prefetch(indices[entry])
 
     def scatter(self, others: Array, weights: Array, own: Array) -> None:
         """Add a scratch row, weighted, to each neighbour's row of `others`."""
         v = self.v
 
-        def strip(column: Expr, vectors: int, count: Expr | None) -> None:
-            columns = [column + c * v.lanes for c in range(vectors)]
+        def strip(columns: list[Expr], count: Expr | None) -> None:
             mine = [let(v.load(own, at)) for at in columns]
             with loop(self.count) as t:
-                row, weight = others.at(self.positions[t]), let(v.splat(weights[t]))
+                row, weight = self._row(others, t, columns), let(v.splat(weights[t]))
                 for at, vector in zip(columns, mine, strict=True):
                     v.store(row, at, v.fma(weight, vector, v.load(row, at, count)), count)
 
-        v.in_strips(others.shape[1], self._vectors, strip)
+        self._in_strips(others, strip)
 
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
@@ -144,14 +166,18 @@ class Neighbours:
         """
         v = self.v
 
-        def strip(column: Expr, vectors: int, count: Expr | None) -> None:
-            columns = [column + c * v.lanes for c in range(vectors)]
+        def strip(columns: list[Expr], count: Expr | None) -> None:
             start = [[v.load(row, at) for at in columns] for row in sums]
+
+            def load(t: Expr, c: int) -> Expr:  # Without decays, `dots` has just read the rows.
+                row = self._row(others, t, columns if decays and not c else [])
+                return v.load(row, columns[c], count)
+
             results = v.product(
-                v.zeros(len(sums), vectors) if decays else start,
+                v.zeros(len(sums), len(columns)) if decays else start,
                 self.count,
                 lambda h, t: weights[h][t],
-                lambda t, c: v.load(others, (self.positions[t], columns[c]), count),
+                load,
             )
             for h, decay in enumerate(decays):
                 results[h] = [v.fma(x, decay, y) for x, y in zip(start[h], results[h], strict=True)]
@@ -159,4 +185,18 @@ class Neighbours:
                 for at, vector in zip(columns, result, strict=True):
                     v.store(row, at, vector)
 
-        v.in_strips(others.shape[1], self._vectors, strip)
+        self._in_strips(others, strip)
+
+    def _in_strips(self, rows: Array, strip: Callable[[list[Expr], Expr | None], None]) -> None:
+        """Cover the rows' width with `strip(first column of each vector, lanes if not all)`."""
+
+        def spell(column: Expr, vectors: int, count: Expr | None) -> None:
+            strip([column + c * self.v.lanes for c in range(vectors)], count)
+
+        self.v.in_strips(rows.shape[1], self._vectors, spell)
+
+    def _row(self, rows: Array, t: Expr, fetched: list[Expr]) -> Array:
+        """Return a neighbour's row, and prefetch some columns of a later one's."""
+        for column in fetched[:: rows.per_line // self.v.lanes]:
+            rows.at(self.positions[t + _AHEAD]).prefetch_line(column)
+        return rows.at(self.positions[t])

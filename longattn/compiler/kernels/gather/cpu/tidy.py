@@ -60,16 +60,18 @@ def _list(listed: Array, marks: Array, summary: Array, summaries: Expr) -> Expr:
     with loop(summaries) as group, _each_bit(_take(summary, group)) as place:
         word = let(group * _BITS + place)
         bits = _take(marks, word)
-        with when(found.value + _UNROLLED <= slots):
+        slot = Variable(found.value)
+        found.value += T.call_llvm_pure_intrin("int64", "llvm.ctpop", bits.value)
+        with when(slot.value + _UNROLLED <= slots):
             for _ in range(_UNROLLED):
-                listed[found.value] = word * _BITS + _lowest(bits.value)
-                found.value += index(bits.value != 0)
+                listed[slot.value] = word * _BITS + _lowest(bits.value)
+                slot.value += 1
                 bits.value &= bits.value - 1
         with _each_bit(bits) as bit:
-            listed[found.value] = word * _BITS + bit
-            found.value += 1
-    with loop(found.value, slots) as slot:
-        listed[slot] = -1
+            listed[slot.value] = word * _BITS + bit
+            slot.value += 1
+    with loop(found.value, slots) as spare:
+        listed[spare] = -1
     return let(found.value)
 
 
