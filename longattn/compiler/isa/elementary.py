@@ -35,16 +35,16 @@ def _split(v: "Vectors", x: Expr) -> tuple[Expr, Expr, Expr]:
 
 def exp(v: "Vectors", x: Expr) -> Expr:
     """Return exp(x) for x <= 0: exactly 1 at 0, and exactly 0 at -inf."""
-    power, *factors = _split(v, x)
-    return let(v.fma(*factors, power))
+    power, part, series = _split(v, x)
+    return let(v.fma(part, series, power))
 
 
 def tanh(v: "Vectors", x: Expr) -> Expr:
     """Return tanh(x) by way of expm1, which keeps the relative error small near zero."""
     x = let(x)
     negative = x < v.splat(0)
-    power, *factors = _split(v, select(negative, 2.0, -2.0) * x)
-    less = let(v.fma(*factors, power - v.splat(1)))
+    power, part, series = _split(v, select(negative, 2.0, -2.0) * x)
+    less = let(v.fma(part, series, power - v.splat(1)))
     ratio = let(less / (less + v.splat(2)))
     return let(select(negative, ratio, v.splat(-1) * ratio))
 
