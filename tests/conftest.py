@@ -79,3 +79,25 @@ def cpu_target(request, monkeypatch):
     assert library.target + "bf16" * tiled.has_extension() == request.param
     yield request.param
     forget()
+
+
+class Launches(list):
+    """The names of the kernels that have been launched."""
+
+    def count_of(self, word):
+        return sum(word in name for name in self)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    from longattn import runtime
+
+    names = Launches()
+    find = runtime.kernel
+
+    def record(name, device=None):
+        names.append(name)
+        return find(name, device)
+
+    monkeypatch.setattr(runtime, "kernel", record)
+    return names

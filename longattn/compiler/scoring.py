@@ -178,6 +178,12 @@ def in_cells(cell: Expr, low: Expr, high: Expr, guards: Expr) -> Expr:
     return ir.equal(((cell - low) | (high - cell)) & cast(guards, "int32"), 0)
 
 
+def mark_of(key: Expr) -> tuple[Expr, Expr]:
+    """Return a key's word in a row of `marks`, and its int32 bit there."""
+    key = let(cast(key, "int32"))
+    return let(key >> fields.MARK_SHIFT), let(cast(1, "int32") << (key & 31))
+
+
 class Bounds(NamedTuple):
     """A token sees those from `low` to `high`, both included, that have its `label`. All int32."""
 
@@ -220,6 +226,13 @@ class Scoring:
     def cells(self, head: Expr) -> Any:
         """Return each key's cell. All heads have the same, or each its own."""
         return self.a.cells.at(ir.minimum(head, self.a.cells.shape[0] - 1))
+
+    @property
+    def marked(self) -> Expr:
+        return given(self.a.marks)
+
+    def marks(self, where: tuple[Expr, Expr, Expr]) -> Any:
+        return self.of_head(self.a.marks, *where[:2]).at(where[2])
 
     def scale(self, product: Expr) -> Expr:
         """Return a score before the cap, rounded, so that it cancels its maximum exactly."""

@@ -1,7 +1,7 @@
 """The attention function: turn a model's call into one of `longattn.attention`."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +10,6 @@ from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
 from longattn.hf._parts import Part, both_ids
-from longattn.hf._picks import Picks, are_few
 from longattn.ops._dispatch import DISPATCHED, way_down
 from longattn.ops._tracing import frozen, recheck
 
@@ -52,6 +51,14 @@ _INERT_KEYWORDS = _TOKENIZER_OUTPUTS | frozenset(
 )
 
 
+class Picks(NamedTuple):
+    """Stands for the mask in a layer that picks its keys. Its indexer has kept documents apart."""
+
+    pattern: longattn.Select
+    key_mask: torch.Tensor | None = None
+    q_offset: torch.Tensor | None = None
+
+
 def attention_forward(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -91,7 +98,7 @@ def attention_forward(
     if isinstance(mask, torch.Tensor):
         added = _as_bias(mask, query)
         bias, mask = added if bias is None else bias + added, _unmasked(query, key)
-        if indices is not None and are_few(indices, key.shape[2]):  # The mask was made from them.
+        if indices is not None:  # The mask was made from them.
             mask = Picks(longattn.Select(indices[:, None]))
     elif indices is not None and not isinstance(mask, Picks):
         raise refusal(f"indices without their mask, passed to {type(module).__name__}")
@@ -102,12 +109,12 @@ def attention_forward(
     options: Any = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "bias": bias}
     options["return_lse"] = True
     if isinstance(mask, Picks):
-        found = [mask.attend(query, key, value, sinks=s_aux, **options)]
+        calls = [mask._asdict()]
     else:
         mask = _fitted(mask, query, key)
         calls = [_call(mask, n, bounds, query, key) for n in range(len(mask.parts))]
-        calls[0]["sinks"] = s_aux
-        found = [longattn.attention(query, key, value, **x, **options) for x in calls]
+    calls[0]["sinks"] = s_aux
+    found = [longattn.attention(query, key, value, **x, **options) for x in calls]
     output, lse = found[0] if len(found) == 1 else longattn.merge(*zip(*found, strict=True))
     if sinks is not None:
         output = (output * torch.sigmoid(lse[..., None] - sinks)).to(output.dtype)

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 import longattn
-from longattn.hf._attention import attention_forward
+from longattn.hf._attention import Picks, attention_forward
 from longattn.hf._classes import with_helpers
 from longattn.hf._errors import refusal
-from longattn.hf._picks import Picks
 
 _MASK_BUILDER = "build_attention_mask_from_topk"
 _SELECTORS = "select_indexer_tokens", "select_compression_indices"

@@ -114,7 +114,7 @@ class Call:
         if self._empty:
             return
         sizes, drops = (batch, heads, queries, keys), options.seed is not None
-        settings = _traversal.lower(traversal, sizes, own, device)
+        settings = _traversal.lower(traversal, sizes, key.shape[1], own, device)
         self._settings = settings = _numbers(options, size) | settings
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
         family = _traversal.family(traversal, settings, query.is_cpu, options.inference, drops)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from longattn._spec.dropout import DROPOUT_STREAM
+from longattn.ops._backends.interface import HEAD_TABLES
 from longattn.ops._backends.launch import Arguments
 
 #: A parcel's gradient has so many float32 cells, if a parcel can be that small.
@@ -18,7 +19,7 @@ MOST_CELLS = 2**24
 _WORD = 2**32 - 1
 _BY_HEAD = {
     *("query", "key", "value", "grad_query", "grad_key", "grad_value"),
-    *("out", "lse", "grad_out", "grad_lse", "bias", "half_bias", "boxes", "lists"),
+    *("out", "lse", "grad_out", "grad_lse", "bias", "half_bias", *HEAD_TABLES),
 }
 _BY_ITEM = {"key_mask", "query_segments", "key_segments", "positions", "lines"}
 
@@ -30,7 +31,7 @@ def parcels(arguments: Arguments, cells: int) -> Iterator[tuple[slice, slice, Ar
         yield slice(None), slice(None), arguments
         return
     # Heads that have a key head or a table in common stay together.
-    counts = [arguments[name].shape[1] for name in ("key", "boxes", "lists") if name in arguments]
+    counts = [arguments[name].shape[1] for name in ("key", *HEAD_TABLES) if name in arguments]
     unit = math.lcm(heads // counts[0], *(heads // count for count in counts if count > 1))
     if "by_key" in arguments:
         arguments = arguments | {"by_key": functools.cache(arguments["by_key"])}

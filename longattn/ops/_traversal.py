@@ -1,4 +1,4 @@
-"""Turns a `Traversal` into what kernels read: lists, boxes and cells. Nothing waits for a GPU."""
+"""Turns a `Traversal` into what kernels read: lists, boxes and more. Nothing waits for a GPU."""
 
 import math
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW, HIGH, LOW
+from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW, HIGH, LOW, MARK_SHIFT
 from longattn.ops import _backends, _compressed, _grids
-from longattn.ops._backends.interface import Traversal
+from longattn.ops._backends.interface import HEAD_TABLES, Traversal
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._strides import unexpanded
 
@@ -17,19 +17,23 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
 }
-PATTERN_TABLES = frozenset(
-    {"lists", "indices", "row_keys", "lines", "order", "boxes", "cells", "by_key"}
-)
+PATTERN_TABLES = {*HEAD_TABLES, "indices", "row_keys", "lines", "order", "cells", "by_key"}
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 #: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.
 _LEAST_TRAINED_KEYS = 256
+#: A gathered key costs three to six in a tile, so up to here tiles score all and hide the rest.
+_KEYS_PER_PICK, _LEAST_MARKED_PICKS = 4, 64
 
 Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
 
 def lower(
-    traversal: Traversal, sizes: Sizes, positions: Tensor | None, device: torch.device
+    traversal: Traversal,
+    sizes: Sizes,
+    key_heads: int,
+    positions: Tensor | None,
+    device: torch.device,
 ) -> Arguments:
     """Return the pattern's settings. `positions`, if any, replace the queries' `q_offset`."""
     left, right, dilation, q_offset, block_size, adjacency, table, stops, _, grid = traversal
@@ -40,12 +44,14 @@ def lower(
     elif table is not None and stops is not None:
         found["boxes"] = disjoint_boxes(table, stops, sizes[3])
     elif table is not None:
-        found |= _of_selection(traversal, _four_axes(table), sizes)
+        table = _four_axes(table)
+        dense = _is_dense(traversal, table, sizes, key_heads)
+        found |= _of_dense(table, sizes[3]) if dense else _of_selection(traversal, table, sizes)
     elif grid:
         found |= _grids.settings(grid, sizes[0], device)
     if positions is not None and (min(left, right) < MAX_LENGTH or max(dilation) > 1):
         found |= _of_band(traversal, positions, sizes[3])
-    for name in ("boxes", "lists") if len(found) > 5 else ():
+    for name in HEAD_TABLES if len(found) > 5 else ():
         if name in found:
             found[name] = _for_batch(found[name], sizes[0])
     return found
@@ -54,7 +60,7 @@ def lower(
 def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
     """Return the settings' `fold`."""
     fold = heads // key_heads if len(settings["dilation"]) == 1 else 1
-    for name in ("boxes", "lists") if fold > 1 else ():
+    for name in HEAD_TABLES if fold > 1 else ():
         fold = math.gcd(fold, heads // settings[name].shape[1]) if name in settings else fold
     return fold
 
@@ -90,6 +96,26 @@ def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:
     return side(pointers, indices) | {
         "by_key": lambda: side(transposed_pointers, transposed_indices)
     }
+
+
+def _is_dense(traversal: Traversal, table: Tensor, sizes: Sizes, key_heads: int) -> bool:
+    """Say whether a `Select` is to be marked. Heads that fill a tile do better with its lists."""
+    (_, heads, queries, keys), picks = sizes, table.shape[3]
+    return (
+        traversal.block_size == traversal.key_block == 1
+        and picks >= _LEAST_MARKED_PICKS
+        and keys <= _KEYS_PER_PICK * picks
+        and math.gcd(heads // key_heads, heads // table.shape[1]) < _LEAST_TILED_ROWS <= queries
+    )
+
+
+def _of_dense(table: Tensor, keys: int) -> Arguments:
+    """A row's box goes from its first word with a mark to its last."""
+    marks = _backends.launcher(table.device, "_tensors").mark(table, keys)
+    ends = torch.arange(marks.shape[3] + 1, dtype=torch.int32, device=table.device) << MARK_SHIFT
+    low = ends[:-1].where(marks != 0, keys).amin(3, keepdim=True)
+    end = ends[1:].where(marks != 0, 0).amax(3, keepdim=True)
+    return {"marks": marks, "boxes": _boxes(low, end.clamp(max=keys) - 1), "block_size": 0}
 
 
 def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Arguments:

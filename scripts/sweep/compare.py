@@ -15,7 +15,7 @@ from torch import Tensor
 
 import longattn
 import longattn.hf
-from longattn.hf import _picks
+from longattn.ops import _traversal
 
 EQUAL, WRONG, REFUSED, FAILED, UNTESTED = "equal", "wrong", "refused", "failed", "untested"
 #: Relative to a tensor's largest entry.
@@ -57,7 +57,7 @@ def judge_model(eager: Any, inputs: dict[str, Any] | None = None) -> Verdict:
             continue
         try:
             actual, used = _watched(run, ours, keys_per_pick=0)
-            # At short lengths picks are masked and not gathered, so both ways are tried.
+            # A tiny model's picks are gathered, and a real one's are often marked.
             again = [_watched(run, ours, LENGTH)[0]] if "select" in used else []
         except Exception as error:
             return Verdict(FAILED, f"{case}: {_brief(error)}")
@@ -80,7 +80,7 @@ def _watched(
 ) -> tuple[Results, set[str]]:
     """Also return the forms that reached the kernels."""
     with (
-        mock.patch.object(_picks, "_KEYS_PER_PICK", keys_per_pick),
+        mock.patch.multiple(_traversal, _KEYS_PER_PICK=keys_per_pick, _LEAST_MARKED_PICKS=1),
         mock.patch.object(longattn, "attention", wraps=longattn.attention) as calls,
     ):
         return run(model), {_form(*x.args[3:], **x.kwargs) for x in calls.call_args_list}

@@ -85,6 +85,7 @@ def options_for_parcels():
         "offsets": (dilated, {"q_offset": torch.tensor([0, 2, -3])}),
         "layouts": (longattn.BlockSparse(random(6, 3, 3) > 0, 8), {}),
         "picks": (longattn.Select(picks), masks),
+        "many picks": (longattn.Select(picks.repeat(1, 1, 1, 13)), masks),
         "ranges": (longattn.Ranges(picks[:1, :1, :, :2], picks[:1, :1, :, 2:4]), {}),
         "grid": (longattn.Neighborhood((4, 6), 3), {}),
     }

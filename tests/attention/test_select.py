@@ -59,6 +59,28 @@ def test_long_rows_that_many_heads_share_train_in_tiles(slots, block, dtype):
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("keys", [1, 128, 159])
+def test_rows_with_many_of_the_keys_are_marked_in_tiles(keys, device, launches):
+    inputs = oracle.inputs(40, keys, batch=2, heads=4, key_heads=2, device=device)
+    index, huge = table(2, 2, 40, 64, high=keys), torch.iinfo(torch.int64)
+    index[:, :, 3], index[:, :, 4], index[:, :, 5] = -1, keys - 1, 31  # The last bit of a word.
+    wild = torch.tensor([huge.min, huge.max, 2**32 + 1, -(2**32), 2**31]).expand(2, 2, 40, 5)
+    expected = oracle.check(*inputs, Select(index))
+    other = Select(torch.cat([index.flip(3), wild, index], 3))
+    assert all(map(torch.equal, oracle.check(*inputs, other), expected))
+    assert launches.count_of("tiled_backward") > 0 == launches.count_of("gather")
+
+
+def test_marked_rows_give_the_same_bits_at_any_thread_count():
+    inputs = oracle.inputs(300, 1100, heads=2, key_heads=1)
+    pattern = Select(table(1, 2, 300, 275, high=1100), causal=True)
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern))
+    with guard.guard_pages("end") as launched:
+        oracle.check(*inputs, pattern, key_mask=torch.arange(1100)[None] % 7 > 0)
+    assert {name.split("_")[0] for name in launched} == {"mark", "tiled"}
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize("slots", [0, 1, 200])
 def test_a_latent_head_shared_by_many(slots, device):
     sizes = {"heads": 16, "key_heads": 1, "size": 576, "value_size": 512, "dtype": torch.bfloat16}

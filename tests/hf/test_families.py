@@ -14,7 +14,7 @@ from support.models import assert_same, padded_batch, results
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import longattn.hf
-from longattn.hf import _indexed, _parts, _picks
+from longattn.hf import _indexed, _parts
 
 SAMPLE = {
     "big_bird": {"select"},
@@ -200,7 +200,6 @@ def test_longt5_at_lengths_that_fill_no_block_or_pass_the_buckets(kind, lengths)
 @pytest.mark.parametrize("name", ["deepseek_v32", "qwen4"])
 def test_an_indexer_in_pieces_picks_what_stock_does(name, monkeypatch):
     monkeypatch.setattr(_indexed, "_SCORES_AT_ONCE", (1, 1))
-    monkeypatch.setattr(_picks, "_ENTRIES_AT_ONCE", (1, 1))
     ours, stock = models.tiny_patched_and_stock(name, layer_types=["indexed_attention"] * 2)
     assert models.sweep("compare").judge_model(stock).outcome == "equal"
     bounds = torch.tensor([0, 13, 14, 43, 60], dtype=torch.int32)
@@ -211,28 +210,13 @@ def test_an_indexer_in_pieces_picks_what_stock_does(name, monkeypatch):
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-@pytest.mark.parametrize(("length", "family"), [(32, "tiled"), (33, "gather")])
+@pytest.mark.parametrize(("length", "family"), [(256, "tiled"), (257, "gather")])
 def test_picks_are_gathered_only_among_many_keys(length, family, by_name, launches):
-    ours, stock = (models.tiny("deepseek_v32") for _ in range(2))
+    ours, stock = (models.tiny("deepseek_v32", index_topk=64) for _ in range(2))
     ours.set_attn_implementation("longattn") if by_name else longattn.hf.patch(ours)
     inputs, real = inputs_of(ours, (length, 22))
     assert_same(results(ours, inputs, real), results(stock, inputs, real), 1e-4)
     assert launches.count_of("backward") == launches.count_of(f"{family}_backward") > 0
-
-
-def test_masked_picks_keep_no_mask_and_repeat_their_dropout(monkeypatch):
-    monkeypatch.setattr(_picks, "_ENTRIES_AT_ONCE", (1, 1))
-    query, key = torch.randn(2, 1, 1, 40, 4)
-    value = torch.eye(40)[None, None].requires_grad_()
-    select = longattn.Select(torch.randint(-1, 44, (1, 1, 40, 10), dtype=torch.int32))
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        options = {"bias": None, "dropout_p": 0.5, "return_lse": True}
-        weights, _ = _picks.Picks(select).attend(query, key, value, **options)
-    assert kept and not any(x.isinf().any() for x in kept)
-    assert weights.any() and not weights[~select.to_dense(40, 40)].any()
-    weights.backward(value.detach())
-    torch.testing.assert_close(value.grad, weights.mT)
 
 
 def test_picked_blocks_by_name_alone_ask_for_patch():

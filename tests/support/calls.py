@@ -94,6 +94,17 @@ def _select(draw, shape):
     ), shape
 
 
+def _many_picks(draw, shape):
+    shape = *shape[:2], max(shape[2], 16), shape[3]
+    queries, keys = shape[2:]
+    index = draw.integers(-2, keys + 3, *_leading(draw, shape), queries, max(keys // 3, 64))
+    if draw.chance(0.5):  # Each row keeps to a part of the keys.
+        index = index // 3 + torch.arange(queries)[:, None] * keys // queries
+    return longattn.Select(
+        index.int() if draw.chance(0.5) else index, causal=draw.chance(0.5)
+    ), shape
+
+
 def _neighborhood(draw, shape):
     count, axes = draw.randint(1, 3), []
     for _ in range(count):
@@ -118,6 +129,7 @@ PATTERNS = {
     "graph": _graph,
     "ranges": _ranges,
     "select": _select,
+    "many picks": _many_picks,
     "neighborhood": _neighborhood,
 }
 

@@ -6,6 +6,7 @@ LABEL, FIRST, END = range(3)  # The fields of a segment.
 LOW, HIGH, CELL_LOW, CELL_HIGH = range(4)  # The fields of a box.
 TOP, TOTAL = range(2)  # The fields of a carried softmax.
 BY_KEY, BY_DISTANCE, SLOPE = range(3)  # The kinds of bias.
+MARK_SHIFT = 5  # Key `j` is bit `j % 32` of word `j >> MARK_SHIFT` in a row of `marks`.
 #: Unless a bias is `BY_KEY`, either end of its table holds so many equal entries.
 BIAS_MARGIN = 16
 #: The tiled CUDA kernels pad a head to the next of these sizes. Past them, the wide ones serve.
@@ -58,6 +59,7 @@ _BLOCKS = Argument("block_size"), Argument("listed_size")
 _LISTS = *_lists(), *_BLOCKS
 _LINES = _shared("lines", "batch line_count 2"), _table("order", "ordered"), Argument("longest")
 _CELLS = _table("cells", "cell_heads keys"), Argument("guards")
+_MARKS = _shared("marks", "batch mark_heads queries words")
 _FOLD = Argument("fold")  # So many heads, which see the same keys of one key head, share a tile.
 _GRAD_BIAS = _table("grad_bias", "batch heads bias_rows grad_bias_size", "float32")
 _OUT, _LSE = _rows("out", f"{_QUERIES} value_size"), _table("lse", _QUERIES, "float32", False)
@@ -83,7 +85,7 @@ def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
 
 
 _CPU_LINES = *_COMMON, *_LINES, _table("dilations", "steps", optional=False)
-_CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS
+_CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS, _MARKS
 #: With one split of the keys, neither of these is needed.
 _CPU_SPLITS = (
     _table("split_sums", "batch heads places splits value_size", "float32"),
@@ -127,6 +129,13 @@ CPU_TIDY = Signature(
     _table("marks", "tasks words", "int64", False),
     Argument("limit"),
 )
+#: The last word of a row takes its empty entries.
+CPU_MARK = Signature(
+    "mark",
+    CPU_TIDY.arguments[0],
+    _table("marks", "batch heads rows words", optional=False),
+    Argument("limit"),
+)
 
 # One launch serves `unit_count` units of `fold` result heads, from `first_head` on, which have the
 # same dilation. It spreads each line over about `spread` blocks.
@@ -135,7 +144,7 @@ _CUDA_LINES = (
     _FOLD,
     *map(Argument, ("dilation", "first_head", "unit_count", "spread", "adding")),
 )
-_CUDA_TILED = *_COMMON, *_LISTS, *_CELLS, *_CUDA_LINES
+_CUDA_TILED = *_COMMON, *_LISTS, *_CELLS, _MARKS, *_CUDA_LINES
 _SPLIT_SUMS = _table("split_sums", "slots split_size", "float32")
 _SPLIT_SOFTMAX = _table("split_softmax", "softmax_slots 2", "float32")
 _STATISTICS = _table("statistics", f"{_QUERIES} 2", "float32", False)

@@ -14,6 +14,7 @@ _TILED_STEPS = (
     (attention.CPU_TILED_BACKWARD, "tiled.cpu.backward:generate"),
 )
 _WIDTHS = {"": attention.CPU_TILED_SIZE, "_wide": MAX_HEAD_SIZE}
+_TABLE_DTYPES = "int32", "int64"
 _GATHER_SPACE = {"rows": (1, 2, 4, 8), "vectors": (2, 4, 8)}
 _DECODE_SPACE = {"keys": (1, 2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 48, 96)}
 _PRODUCT_SPACE = {
@@ -62,7 +63,8 @@ def _attention(target: CpuTarget) -> list[Kernel]:
         *family(attention.GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
         *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
-        *family(attention.CPU_TIDY, "gather.cpu.tidy:generate", {}, {}, ("int32", "int64")),
+        *family(attention.CPU_TIDY, "gather.cpu.tidy:generate", {}, {}, _TABLE_DTYPES),
+        *family(attention.CPU_MARK, "tiled.cpu.marks:generate", {}, {}, _TABLE_DTYPES),
     ]
 
 

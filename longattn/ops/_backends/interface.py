@@ -7,11 +7,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from longattn._spec.signatures.attention import MARK_SHIFT
 from longattn.ops._sums import ordered_sum
 
 #: A window's forward launches are replayed as a cache grows. So the number of keys may decide them
 #: only through how `band_keys` compares with multiples of this.
 KEY_STEP = 128
+#: These tables have axes for the batch, and for heads that divide the query heads.
+HEAD_TABLES = "boxes", "lists", "marks"
 INPUTS = "query", "key", "value"
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -80,6 +83,8 @@ class AttentionLauncher(Protocol):
     - `lists` give each block of `block_size` queries a range of `indices`, which ascend and each
       name `listed_size` keys. With `lines`, a line is not a block but a range of `order`, which
       lists `longest` queries at most, ascending. Other queries are left alone.
+    - `marks`, which only `tiled` takes, hide each key whose bit is not set in a query's row.
+      They come with boxes, and without lists or a dilation.
     - `row_keys` is the most keys that one row of a `Select` names.
     - `by_key()` returns those fields for the keys, whose lists name queries.
     - `fold` query heads in a row share a key head, a dilation and all tables. `tiled` takes
@@ -133,6 +138,10 @@ def band_keys(settings: dict[str, Any], queries: int, keys: int) -> int:
     """Return the most keys that the band leaves to a line."""
     band = settings["left"] + settings["right"] + queries
     return min(band, -(-keys // min(settings["dilation"])))
+
+
+def mark_words(keys: int) -> int:
+    return -(-keys >> MARK_SHIFT)
 
 
 def widest(arguments: dict[str, Any]) -> int:

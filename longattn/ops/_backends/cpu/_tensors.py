@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
-from longattn._spec.signatures.attention import CPU_TIDY
+from longattn._spec.signatures.attention import CPU_MARK, CPU_TIDY
+from longattn.ops._backends.interface import mark_words
 from longattn.ops._backends.launch import launch
 from longattn.runtime._loader import import_ffi
 
@@ -50,3 +51,10 @@ def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     arguments = {"table": table, "indices": indices, "lists": lists, "marks": marks, "limit": limit}
     launch(CPU_TIDY, table, arguments)
     return lists, indices
+
+
+def mark(table: Tensor, keys: int) -> Tensor:
+    """Return the `marks` of a table's rows."""
+    marks = table.new_empty((*table.shape[:3], mark_words(keys) + 1), dtype=torch.int32)
+    launch(CPU_MARK, table, {"table": table, "marks": marks, "limit": keys})
+    return marks[..., :-1]

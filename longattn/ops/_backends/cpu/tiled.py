@@ -25,7 +25,7 @@ _TASKS_PER_THREAD = 4
 
 
 def forward(arguments: Arguments) -> None:
-    if "boxes" in arguments and arguments["inference"] and "lists" not in arguments:
+    if "boxes" in arguments and _may_decode(arguments):
         for part in sequences.apart(arguments, decode.FEW_QUERIES):
             _forward(part)
     else:
@@ -35,7 +35,7 @@ def forward(arguments: Arguments) -> None:
 def _forward(arguments: Arguments) -> None:
     query, arguments["dilations"] = arguments["query"], int_table(arguments["dilation"])
     listed = "lists" in arguments
-    decoding = arguments["inference"] and not listed and decode.serves(arguments)
+    decoding = _may_decode(arguments) and decode.serves(arguments)
     if decoding and not decode.fills_tiles(arguments, _packs(query)):
         decode.forward(arguments)
         return
@@ -45,6 +45,10 @@ def _forward(arguments: Arguments) -> None:
         rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
         arguments["share_rows"] = -(-rows // tasks)
     launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
+
+
+def _may_decode(arguments: Arguments) -> bool:
+    return arguments["inference"] and "lists" not in arguments and "marks" not in arguments
 
 
 def backward(arguments: Arguments) -> None:

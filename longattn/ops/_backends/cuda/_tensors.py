@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from longattn._spec.signatures import GRAIN_BYTES
-from longattn.ops._backends.interface import bias_rows
+from longattn._spec.signatures.attention import MARK_SHIFT
+from longattn.ops._backends.interface import bias_rows, mark_words
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._compressed import spans
 
@@ -35,10 +36,23 @@ def waves(arguments: Arguments) -> Iterator[Arguments]:
 
 def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Return the `lists` and `indices` of a table's rows. Spare indices are out of range."""
+    indices = _distinct(table, limit).sort().values.contiguous()
+    return spans((indices < limit).sum(3), table.shape[3]), indices
+
+
+def mark(table: Tensor, keys: int) -> Tensor:
+    """Return the `marks` of a table's rows."""
+    picks = _distinct(table, keys)
+    marks = picks.new_zeros((*table.shape[:3], mark_words(keys) + 1))
+    bits = (picks < keys).int() << (picks & 31)
+    return marks.scatter_add_(3, (picks >> MARK_SHIFT).long(), bits)[..., :-1]
+
+
+def _distinct(table: Tensor, limit: int) -> Tensor:
+    """Return the rows as int32, with `limit` in place of empty entries and repeats."""
     indices = table.masked_fill((table < 0) | (table >= limit), limit).int().sort().values
     indices[..., 1:].masked_fill_(indices[..., 1:] == indices[..., :-1], limit)
-    indices = indices.sort().values.contiguous()
-    return spans((indices < limit).sum(3), table.shape[3]), indices
+    return indices
 
 
 def readable(tensor: Tensor) -> Tensor:

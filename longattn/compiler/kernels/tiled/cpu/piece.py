@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 
-from longattn.compiler.cpu.program import Array
+from longattn._spec.signatures.attention import MARK_SHIFT
+from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Expr, clamp, equal, let, loop, select, when
 from longattn.compiler.isa.vector_cores import Span
 from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.stretch import CELLS, QUERY
-from longattn.compiler.scoring import in_cells
+from longattn.compiler.scoring import in_cells, mark_of
 
 
 class Piece:
@@ -50,6 +51,8 @@ class Piece:
         self._mask_edges(scores)
         with when(self._scoring.celled):
             self._mask_cells(scores)
+        with when(self._scoring.marked):
+            self._mask_unmarked(scores)
 
     def update(
         self,
@@ -105,3 +108,21 @@ class Piece:
             for n in range(2)
         )
         self.hide(scores, lambda t, c: in_cells(cells[t], low[c], high[c], guards))
+
+    def _mask_unmarked(self, scores: Array) -> None:
+        """With marks, a chunk is cut from a band without dilation, and so spans few words."""
+        stretch, v = self._stretch, self._cores.v
+        words = stretch.space.array(
+            ((self._chunk.capacity >> MARK_SHIFT) + 2, stretch.width), "int32"
+        )
+        first, last = (mark_of(self.positions[t])[0] for t in (0, self.count - 1))
+        with loop(stretch.width) as lane:
+            row = self._scoring.marks(stretch.row(self.tile, lane))
+            with loop(last + 1 - first) as n:
+                words[n, lane] = row[index(first) + n]
+
+        def keeps(t: Expr, column: int) -> Expr:
+            word, bit = mark_of(self.positions[t])
+            return (v.load(words, (word - first, column)) & v.splat(bit, "int32")) != 0
+
+        self.hide(scores, keeps)

@@ -121,7 +121,8 @@ class OwnRows:
     def classify(self, columns: Array) -> tuple[Expr, Expr]:
         """Return whether this warp may see any of a tile, and whether any of it is hidden."""
         s, (low, high, *common) = self.side.scoring, self._summary.load_vector(0, 4)
-        some, hidden, every = [], [s.celled], Bounds(common[0], common[1], self._summary[6])
+        some, hidden = [], [s.celled, s.marked]
+        every = Bounds(common[0], common[1], self._summary[6])
         for first in range(0, self.cores.columns, WARP):
             column = cu.minimum(first + self.cores.lane, self.cores.columns - 1)
             position, label = (cu.let(columns[field, column]) for field in range(2))

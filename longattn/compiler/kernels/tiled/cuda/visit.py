@@ -10,7 +10,7 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Place
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
-from longattn.compiler.scoring import Bias, Dropout, in_cells
+from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of
 
 POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
 
@@ -52,6 +52,11 @@ class Visit:
                     own = ir.read(s.celled, lambda: s.cells(query[1])[key], ends[0])
                     inside = cu.let(low <= key) & cu.let(key <= high)
                     keep(cell, inside & cu.let(in_cells(own, ends[0], ends[1], s.a.guards)))
+            with cu.when(s.marked), self.queries() as (query, keys):
+                row = s.marks(query)
+                with keys() as (cell, key):
+                    word, bit = mark_of(key)
+                    keep(cell, (row[word] & bit) != 0)
 
     def add_bias(self, scores: Array) -> None:
         s = self.rows.side.scoring
