@@ -7,6 +7,7 @@ import importlib
 import math
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -25,8 +26,9 @@ from harness import timing
 from harness.figures import OURS
 from harness.process import KEEP_FREED_PAGES, in_child
 
-#: Seconds of turns for each call. Peers and memory are left out, so a suite is soon done.
-_SECONDS = 2.0
+#: A call's turns go on until the ratio's standard error is this small, or for so many seconds.
+_ERROR, _SECONDS = 0.01, 15.0
+_LEAST_ROUNDS = 10
 _CPU = torch.device("cpu")
 
 
@@ -58,8 +60,7 @@ def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -
             if package:
                 _follow(calls[name], pipe)
             else:
-                now, then = _lead(calls[name], pipe, 0 if quick else _SECONDS)
-                lines.append(f"{now / then:5.2f}x the time  {harness.duration(now):>9}  {name}")
+                lines.append(f"{_lead(calls[name], pipe, quick)}  {name}")
         return dict.fromkeys(calls, 1.0)
 
     stand_ins: dict[str, Callable[..., Any]] = {
@@ -88,17 +89,28 @@ def _is_ours(call: timing.Call) -> bool:
     return kernel.called
 
 
-def _lead(call: timing.Call, pipe: Connection, seconds: float) -> tuple[float, float]:
-    """Return the best time of this side's call, and of the other's."""
+def _lead(call: timing.Call, pipe: Connection, quick: bool) -> str:
+    """Compare neighbouring turns, which share the machine's load. The best turns need not."""
     pipe.recv()
-    ours, theirs, rounds, deadline = math.inf, math.inf, 0, time.perf_counter() + seconds
-    while rounds <= timing.MIN_ROUNDS or time.perf_counter() < deadline:
-        repeats, rounds = max(1, int(timing.MIN_SAMPLE_SECONDS / ours)), rounds + 1
-        ours = min(ours, timing.settled(call, repeats, _CPU))
+    best, deadline = math.inf, time.perf_counter() + (0 if quick else _SECONDS)
+    ratios: list[float] = []
+    while len(ratios) < timing.MIN_ROUNDS or time.perf_counter() < deadline:
+        repeats = max(1, int(timing.MIN_SAMPLE_SECONDS / best))
+        ours = timing.settled(call, repeats, _CPU)
         pipe.send(repeats)
-        theirs = min(theirs, pipe.recv())
+        ratios.append(ours / pipe.recv())
+        best = min(best, ours)
+        if len(ratios) >= _LEAST_ROUNDS and _error_of_median(ratios) <= _ERROR:
+            break
     pipe.send(0)
-    return ours, theirs
+    ratio, error = statistics.median(ratios), _error_of_median(ratios)
+    return f"{ratio:5.2f}x the time, within {error:.2f}  {harness.duration(best):>9}"
+
+
+def _error_of_median(samples: list[float]) -> float:
+    """Return the standard error, for samples that are normal apart from outliers."""
+    low, _, high = statistics.quantiles(samples)
+    return 0.93 * (high - low) / math.sqrt(len(samples))
 
 
 def _follow(call: timing.Call, pipe: Connection) -> None:
