@@ -50,7 +50,7 @@ def lower(
     elif grid:
         found |= _grids.settings(grid, sizes[0], device)
     if positions is not None and (min(left, right) < MAX_LENGTH or max(dilation) > 1):
-        found |= _of_band(traversal, positions, sizes[3])
+        found |= _of_band(traversal, positions, sizes[3], found.get("boxes"))
     for name in HEAD_TABLES if len(found) > 5 else ():
         if name in found:
             found[name] = _for_batch(found[name], sizes[0])
@@ -110,12 +110,18 @@ def _is_dense(traversal: Traversal, table: Tensor, sizes: Sizes, key_heads: int)
 
 
 def _of_dense(table: Tensor, keys: int) -> Arguments:
-    """A row's box goes from its first word with a mark to its last."""
+    """A row's box goes from its first mark to its last, which lie in its outermost used words."""
     marks = _backends.launcher(table.device, "_tensors").mark(table, keys)
-    ends = torch.arange(marks.shape[3] + 1, dtype=torch.int32, device=table.device) << MARK_SHIFT
-    low = ends[:-1].where(marks != 0, keys).amin(3, keepdim=True)
-    end = ends[1:].where(marks != 0, 0).amax(3, keepdim=True)
-    return {"marks": marks, "boxes": _boxes(low, end.clamp(max=keys) - 1), "block_size": 0}
+    words, bits = (
+        torch.arange(count, dtype=torch.int32, device=table.device)
+        for count in (marks.shape[3], 1 << MARK_SHIFT)
+    )
+    used = marks != 0
+    ends = torch.stack([words.where(used, len(words) - 1).amin(3), (words * used).amax(3)], 3)
+    near = ((ends[..., None] << MARK_SHIFT) + bits).flatten(3)
+    is_set = (marks.gather(3, ends.long())[..., None] >> bits & 1).flatten(3).bool()
+    low, high = near.where(is_set, keys).amin(3, True), near.where(is_set, -1).amax(3, True)
+    return {"marks": marks, "boxes": _boxes(low, high), "block_size": 0}
 
 
 def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Arguments:
@@ -146,14 +152,19 @@ def disjoint_boxes(start: Tensor, stop: Tensor, keys: int) -> Tensor:
     return _boxes(start, stop - 1)
 
 
-def _of_band(traversal: Traversal, positions: Tensor, keys: int) -> Arguments:
-    """Spell a band as a box for each query. A cell is a position's residue class."""
+def _of_band(
+    traversal: Traversal, positions: Tensor, keys: int, within: Tensor | None
+) -> Arguments:
+    """Spell a band as a box for each query, `within` one that it has. A cell is a residue class."""
     left, right, dilation = traversal[:3]
     step, centre = dilation[0], positions[:, None, :, None]
     steps = _backends.launcher(positions.device, "_tensors").int_table
     if len(dilation) > 1:
         step = steps(dilation, positions.device).long()[:, None, None]
-    boxes = _boxes((centre - left * step).clamp(min=0), (centre + right * step).clamp(max=keys - 1))
+    low, high = (centre - left * step).clamp(min=0), (centre + right * step).clamp(max=keys - 1)
+    if within is not None:
+        low, high = low.maximum(within[..., LOW]), high.minimum(within[..., HIGH])
+    boxes = _boxes(low, high)
     found = {"left": MAX_LENGTH, "right": MAX_LENGTH, "dilation": (1,), "boxes": boxes}
     if max(dilation) > 1:
         boxes[..., CELL_LOW] = boxes[..., CELL_HIGH] = centre % step

@@ -71,6 +71,17 @@ def test_rows_with_many_of_the_keys_are_marked_in_tiles(keys, device, launches):
     assert launches.count_of("tiled_backward") > 0 == launches.count_of("gather")
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("offset", [100, torch.tensor([100])], ids=["int", "tensor"])
+def test_marked_rows_meet_no_key_outside_their_picks(offset, device):
+    query, key, value = oracle.inputs(16, 128, batch=1, device=device)
+    pattern = Select(torch.arange(36, 100, device=device).expand(16, 64), causal=True)
+    offset = offset.to(device) if torch.is_tensor(offset) else offset
+    expected = longattn.attention(query, key, value, pattern, q_offset=offset)
+    value[:, :, :36] = value[:, :, 100:] = torch.nan
+    assert torch.equal(longattn.attention(query, key, value, pattern, q_offset=offset), expected)
+
+
 def test_marked_rows_give_the_same_bits_at_any_thread_count():
     inputs = oracle.inputs(300, 1100, heads=2, key_heads=1)
     pattern = Select(table(1, 2, 300, 275, high=1100), causal=True)

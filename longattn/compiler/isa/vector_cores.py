@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn.compiler.cpu.program import Array, Workspace, index
-from longattn.compiler.ir import Expr, div, let, loop, minimum, mod, select, steps
+from longattn.compiler.ir import Expr, div, let, loop, maximum, minimum, mod, select, steps
 from longattn.compiler.isa.vectors import Vectors
 
 #: What a row in scratch has beyond a head. An odd number of cache lines spreads rows over the
@@ -173,7 +173,7 @@ class VectorCores:
     def _cover(self, size: Expr, tile: Callable[[Expr, int], None]) -> None:
         """Call `tile(first, height)` for a head's columns. Tiles of 6 leave the last to 4s."""
         low = let(mod(steps(size, 2) * 2, 3)) if self.height == 6 else 0
-        with loop(high := let(steps(size - low * 4, self.height))) as group:
+        with loop(high := let(steps(maximum(size - low * 4, 0), self.height))) as group:
             tile(let(group * self.height), self.height)
         if self.height == 6:
             with loop(low) as group:
