@@ -28,19 +28,20 @@ from harness.process import KEEP_FREED_PAGES, in_child
 
 #: A call's turns go on until the ratio's standard error is this small, or for so many seconds.
 _ERROR, _SECONDS = 0.01, 15.0
-_LEAST_ROUNDS = 10
+#: Each side tends to stay on one core, and for a moment one core can be much the slower.
+_LEAST_ROUNDS, _LEAST_SECONDS = 10, 1.0
 _CPU = torch.device("cpu")
 
 
 def race_wheel(suite: str, wheel: Path, quick: bool) -> None:
     """Print each call's time, and its ratio to the wheel's."""
     ours, theirs = multiprocessing.Pipe()
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, KEEP_FREED_PAGES):
+    with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(wheel).extractall(folder)
 
         def run(pipe: Connection, package: str | None) -> None:
             with pipe:  # Closing it ends the other side, should this one fail.
-                in_child(_run_suite, suite, quick, pipe, package, environment={})
+                in_child(_run_suite, suite, quick, pipe, package, environment=KEEP_FREED_PAGES)
 
         with ThreadPoolExecutor() as pool:
             sides = [pool.submit(run, ours, None), pool.submit(run, theirs, folder)]
@@ -92,15 +93,16 @@ def _is_ours(call: timing.Call) -> bool:
 def _lead(call: timing.Call, pipe: Connection, quick: bool) -> str:
     """Compare neighbouring turns, which share the machine's load. The best turns need not."""
     pipe.recv()
-    best, deadline = math.inf, time.perf_counter() + (0 if quick else _SECONDS)
+    best, start, spent = math.inf, time.perf_counter(), 0.0
     ratios: list[float] = []
-    while len(ratios) < timing.MIN_ROUNDS or time.perf_counter() < deadline:
+    while len(ratios) < timing.MIN_ROUNDS or (spent < _SECONDS and not quick):
         repeats = max(1, int(timing.MIN_SAMPLE_SECONDS / best))
         ours = timing.settled(call, repeats, _CPU)
         pipe.send(repeats)
         ratios.append(ours / pipe.recv())
-        best = min(best, ours)
-        if len(ratios) >= _LEAST_ROUNDS and _error_of_median(ratios) <= _ERROR:
+        best, spent = min(best, ours), time.perf_counter() - start
+        is_enough = len(ratios) >= _LEAST_ROUNDS and spent >= _LEAST_SECONDS
+        if is_enough and _error_of_median(ratios) <= _ERROR:
             break
     pipe.send(0)
     ratio, error = statistics.median(ratios), _error_of_median(ratios)
