@@ -31,11 +31,17 @@ class ChildError(RuntimeError):
 
 
 def in_child(function: Callable[..., T], *arguments: Any, environment: Mapping[str, str]) -> T:
-    """Return `function(*arguments)`, computed in a new interpreter. All three must pickle."""
+    """Return `function(*arguments)`, computed in a new interpreter. All three must pickle.
+
+    The allocator has its defaults, unless `environment` sets it.
+    """
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(sender, function, arguments))
-    with _environment_lock, sender, mock.patch.dict(os.environ, environment):
+    with _environment_lock, sender, mock.patch.dict(os.environ):
+        for name in KEEP_FREED_PAGES:
+            os.environ.pop(name, None)
+        os.environ.update(environment)
         child.start()
     try:
         result, failure = receiver.recv()

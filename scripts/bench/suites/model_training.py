@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from harness import Figure, speedup
+from harness.process import in_child
 
 from suites._models import best_times, training_step, twins
 
@@ -16,24 +17,31 @@ BIGBIRD = {"num_hidden_layers": 2, "hidden_dropout_prob": 0.0}
 #: with their latents and 2048 picks, and as many weights for each head as it has, 4.7 million.
 TOP_K = {"hidden_size": 896, "intermediate_size": 2944, "q_lora_rank": 192, "num_hidden_layers": 1}
 TOP_K |= {"num_attention_heads": 2, "num_key_value_heads": 2, "index_n_heads": 2}
+NARROW = {"hidden_size": 96, "intermediate_size": 96}
 
 
 def run(quick: bool) -> Iterator[Figure]:
-    narrow = {"hidden_size": 96, "intermediate_size": 96} if quick else {}
-    config: Any = transformers.BigBirdConfig.from_dict(BIGBIRD | narrow | {"vocab_size": 1000})
-    ids = torch.randint(3, 1000, (1, 1024 if quick else 4096))
     # Stock fails under autocast. With AVX2 alone, torch's bfloat16 linear layers take minutes.
     for dtype in ["float32"] + ["bfloat16"] * torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        stock: Any = transformers.BigBirdForSequenceClassification._from_config(config, dtype=dtype)
-        case = f"BigBird-base as a classifier, 2 layers, {dtype}"
-        yield race(case, twins(stock.train(), "stock"), ids, torch.tensor([1]))
+        yield bigbird(quick, dtype)
+    # Each of stock's layers zeroes a square tensor of weights, which a user's process maps anew.
+    yield in_child(bigbird, quick, "float32", ", default allocator", environment={})
 
-    sizes = TOP_K | narrow | {"vocab_size": 1000} | ({"index_topk": 64} if quick else {})
-    config = transformers.DeepseekV32Config.from_dict(sizes)
+    sizes = TOP_K | (NARROW | {"index_topk": 64} if quick else {}) | {"vocab_size": 1000}
+    config: Any = transformers.DeepseekV32Config.from_dict(sizes)
     stock = transformers.DeepseekV32ForCausalLM._from_config(config, attn_implementation="sdpa")
     case = f"A 64th of a DeepSeek V3.2 layer, top {config.index_topk}"
     ids = torch.randint(3, 1000, (1, 256 if quick else 8192))
     yield race(case, twins(stock.train(), "sdpa"), ids, ids)
+
+
+def bigbird(quick: bool, dtype: str, remark: str = "") -> Figure:
+    sizes = BIGBIRD | (NARROW if quick else {}) | {"vocab_size": 1000}
+    config: Any = transformers.BigBirdConfig.from_dict(sizes)
+    stock: Any = transformers.BigBirdForSequenceClassification._from_config(config, dtype=dtype)
+    case = f"BigBird-base as a classifier, 2 layers, {dtype}{remark}"
+    ids = torch.randint(3, 1000, (1, 1024 if quick else 4096))
+    return race(case, twins(stock.train(), "stock"), ids, torch.tensor([1]))
 
 
 def race(case: str, models: dict[str, Any], ids: torch.Tensor, labels: torch.Tensor) -> Figure:
