@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from harness import Figure, speedup
+from harness import OURS, Figure, speedup
 from harness.process import in_child
 
 from suites._models import best_times, training_step, twins
@@ -26,13 +26,7 @@ def run(quick: bool) -> Iterator[Figure]:
         yield bigbird(quick, dtype)
     # Each of stock's layers zeroes a square tensor of weights, which a user's process maps anew.
     yield in_child(bigbird, quick, "float32", ", default allocator", environment={})
-
-    sizes = TOP_K | (NARROW | {"index_topk": 64} if quick else {}) | {"vocab_size": 1000}
-    config: Any = transformers.DeepseekV32Config.from_dict(sizes)
-    stock = transformers.DeepseekV32ForCausalLM._from_config(config, attn_implementation="sdpa")
-    case = f"A 64th of a DeepSeek V3.2 layer, top {config.index_topk}"
-    ids = torch.randint(3, 1000, (1, 256 if quick else 8192))
-    yield race(case, twins(stock.train(), "sdpa"), ids, ids)
+    yield deepseek(quick)
 
 
 def bigbird(quick: bool, dtype: str, remark: str = "") -> Figure:
@@ -42,6 +36,29 @@ def bigbird(quick: bool, dtype: str, remark: str = "") -> Figure:
     case = f"BigBird-base as a classifier, 2 layers, {dtype}{remark}"
     ids = torch.randint(3, 1000, (1, 1024 if quick else 4096))
     return race(case, twins(stock.train(), "stock"), ids, torch.tensor([1]))
+
+
+def deepseek(quick: bool) -> Figure:
+    """Both indexers run, and both models attend to our picks, as rounding can break a tie."""
+    sizes = TOP_K | (NARROW | {"index_topk": 64} if quick else {}) | {"vocab_size": 1000}
+    config: Any = transformers.DeepseekV32Config.from_dict(sizes)
+    stock = transformers.DeepseekV32ForCausalLM._from_config(config, attn_implementation="sdpa")
+    models, picks = twins(stock.train(), "sdpa"), {}
+
+    def share(name: str, indexer: Any, inputs: Any, found: torch.Tensor) -> torch.Tensor:
+        picks[name] = found
+        return picks[OURS]
+
+    for name, model in models.items():
+        model.model.layers[0].self_attn.indexer.register_forward_hook(
+            functools.partial(share, name)
+        )
+    ids = torch.randint(3, 1000, (1, 256 if quick else 8192))
+    figure = race(f"A 64th of a DeepSeek V3.2 layer, top {config.index_topk}", models, ids, ids)
+    ours, theirs = (found.sort().values for found in picks.values())
+    if (share_apart := (ours != theirs).any(2).float().mean()) > 0.01:
+        raise AssertionError(f"The indexers pick other keys for {share_apart:.1%} of the queries.")
+    return figure
 
 
 def race(case: str, models: dict[str, Any], ids: torch.Tensor, labels: torch.Tensor) -> Figure:
