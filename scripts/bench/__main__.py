@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
         "--against", type=Path, metavar="WHEEL", help="race another longattn, and not the peers"
     )
     options = parser.parse_args()
-    if options.against and not (options.suites and options.against.is_file()):
+    if options.against and not (options.suites and against.holds_longattn(options.against)):
         parser.error("--against takes a wheel of longattn, and needs the names of suites.")
     known = catalogue.suites()
     if unknown := [name for name in options.suites if name not in known]:
@@ -64,7 +64,8 @@ def main() -> None:
     if options.against:
         for name in options.suites:
             print(f"\n== {name}", flush=True)
-            against.race_wheel(name, options.against, options.quick)
+            if not against.race_wheel(name, options.against, options.quick):
+                sys.exit(f"Nothing was raced: {name} times no call of ours through the harness.")
         return
     if not options.stored:
         names = options.suites or [name for name, suite in suites.items() if suite.device == "cpu"]

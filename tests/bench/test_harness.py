@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,15 @@ def run(quick):
     yield speedup("Short", {OURS: 1.0, "peer": 1.4}, at_least=1.5)
     yield speedup("Lost", {OURS: 2.0, "peer": 1.0})
     yield amount("Memory", peak_memory(prepare) / MIB, "MiB", at_most=1)
+'''
+
+RACED_SUITE = '''"""A suite that says which longattn it met."""
+import longattn
+from harness import OURS, speedup, time_calls
+
+def run(quick):
+    print("Met", getattr(longattn, "WHOSE", "ours"))
+    yield speedup("Case", time_calls({OURS: int, "peer": int}))
 '''
 
 
@@ -81,3 +91,29 @@ def test_a_suite_that_dies_stops_the_publishing(checkout):
     assert child.returncode == 1
     assert "exit code 7" in child.stderr
     assert not (checkout / "docs/performance.json").exists()
+
+
+def race(checkout, suite, package="longattn"):
+    (checkout / "scripts/bench/suites/known.py").write_text(suite)
+    (checkout / "scripts/bench/runtimes.py").touch()
+    with zipfile.ZipFile(checkout / "other.whl", "w") as wheel:
+        wheel.writestr(f"{package}/__init__.py", "WHOSE = 'theirs'")
+    arguments = ("--quick", "--against", "other.whl", "known")
+    return run_python("scripts/bench", *arguments, cwd=checkout, check=False)
+
+
+def test_a_race_runs_the_wheel_beside_this_package(checkout):
+    child = race(checkout, RACED_SUITE)
+    assert child.returncode == 0, child.stderr
+    assert "Met ours" in child.stdout
+    assert "Met theirs" in child.stdout
+    assert child.stdout.count("x the time") == 1
+
+
+@pytest.mark.parametrize(
+    ("package", "message"), [("longattn", "Nothing was raced"), ("other", "a wheel of longattn")]
+)
+def test_a_race_that_would_compare_nothing_fails(checkout, package, message):
+    child = race(checkout, SUITE, package)
+    assert child.returncode != 0
+    assert message in child.stderr

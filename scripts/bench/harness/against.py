@@ -33,24 +33,32 @@ _LEAST_ROUNDS, _LEAST_SECONDS = 10, 1.0
 _CPU = torch.device("cpu")
 
 
-def race_wheel(suite: str, wheel: Path, quick: bool) -> None:
-    """Print each call's time, and its ratio to the wheel's."""
+def holds_longattn(wheel: Path) -> bool:
+    """Without the package in the wheel, both sides would import this one."""
+    return zipfile.is_zipfile(wheel) and zipfile.Path(wheel, "longattn/__init__.py").exists()
+
+
+def race_wheel(suite: str, wheel: Path, quick: bool) -> int:
+    """Print each call's time and its ratio to the wheel's, and return how many were raced."""
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory() as folder:
         zipfile.ZipFile(wheel).extractall(folder)
 
-        def run(pipe: Connection, package: str | None) -> None:
+        def run(pipe: Connection, package: str | None) -> int:
             with pipe:  # Closing it ends the other side, should this one fail.
-                in_child(_run_suite, suite, quick, pipe, package, environment=KEEP_FREED_PAGES)
+                return in_child(
+                    _run_suite, suite, quick, pipe, package, environment=KEEP_FREED_PAGES
+                )
 
         with ThreadPoolExecutor() as pool:
             sides = [pool.submit(run, ours, None), pool.submit(run, theirs, folder)]
         # The side that lost its partner only reports the end of the pipe.
         for side in sorted(sides, key=lambda side: "EOFError" in str(side.exception())):
             side.result()
+    return sides[0].result()
 
 
-def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -> None:
+def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -> int:
     if package:
         sys.path.insert(0, package)
         os.environ.pop("LONGATTN_KERNELS", None)
@@ -76,10 +84,13 @@ def _run_suite(suite: str, quick: bool, pipe: Connection, package: str | None) -
     sys.modules["limits"] = mock.Mock(multiply_adds=lambda: (int, 1))  # It uses private modules.
     vars(importlib.import_module("runtimes"))["contenders"] = lambda _: {}
     torch.manual_seed(0)
+    raced = 0
     for result in importlib.import_module(f"suites.{suite}").run(quick):
         if lines:
             print(getattr(result, "case", None) or result.title, *lines, sep="\n  ", flush=True)
+            raced += len(lines)
             lines.clear()
+    return raced
 
 
 def _is_ours(call: timing.Call) -> bool:
