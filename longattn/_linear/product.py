@@ -35,7 +35,7 @@ def checked_product(
         recheck(x.size(-1) == weight_shape[1], "x must have one value for each input feature")
         if bias is not None:
             recheck(bias.size(0) == weight_shape[0], "bias must have one value for each output")
-    return block_product.way(x, blocks, bias)(x, blocks, pointers, columns, bias, False)
+    return block_product(x, blocks, pointers, columns, bias, False)
 
 
 def _nested(x: Tensor, *rest: Any) -> Tensor:

@@ -22,7 +22,7 @@ _AUTOCAST_KEYS = [getattr(torch.DispatchKey, f"Autocast{name}") for name in _AUT
 
 
 class Operator:
-    """`torch.ops.longattn.NAME`. Call it as `operator.way(*its_tensors)(*arguments)`.
+    """`torch.ops.longattn.NAME`. A call takes the shortest way that serves its tensors.
 
     Every function below gets the operator's arguments by position, with defaults filled in.
 
@@ -60,6 +60,7 @@ class Operator:
         parameters = self.overload._schema.arguments
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
+        self._tensors = [at for at, each in enumerate(parameters) if "Tensor" in str(each.type)]
         self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
         self._record, self._record_in_transform = _recorders(name, save, backward)
         self._ways = compute, self._recorded, self.dispatched
@@ -73,9 +74,9 @@ class Operator:
         if flops is not None:
             _flops.register(packet, self._filled(flops))
 
-    def way(self, *tensors: Tensor | None) -> Callable[..., Any]:
-        """Return the cheapest callable that serves these tensors. Pass it every argument."""
-        return self._ways[way_down(*tensors)]
+    def __call__(self, *arguments: Any) -> Any:
+        """Pass every argument, by position."""
+        return self._ways[way_down(*[arguments[at] for at in self._tensors])](*arguments)
 
     def _recorded(self, *arguments: Any) -> Any:
         return self._record(*arguments, self._compute)

@@ -4,7 +4,6 @@ Exported programs name these operators, so their schemas may only gain trailing 
 """
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -111,7 +110,7 @@ class LongattnAttention(torch.autograd.Function):
             kept, (table, stops) = call or ctx, tensors[TENSORS:] or (None, None)
             options = Options._make((tensors[:TENSORS] or (None,) * TENSORS) + kept.numbers)
             settings = flatten(kept.traversal._replace(table=table, stops=stops), options)
-            grads = _gradients(inputs, results, settings, of_bias)
+            grads = _BACKWARD[of_bias](*inputs, *results, *settings)
         if not tensors:
             return *grads, None
         grad_sinks = sink_gradient(tensors[0], results) if of_sinks else None
@@ -126,12 +125,6 @@ def _results(out: Tensor, lse: Tensor, grad_out: Tensor | None, grad_lse: Tensor
     return Results(out, lse, grad_out, grad_lse)
 
 
-def _gradients(inputs: Any, results: Results, settings: Sequence[Any], of_bias: bool) -> Any:
-    backward = _backward_with_bias if of_bias else _backward
-    way = backward.way(*inputs, *results, *(settings[at] for at in _TENSOR_PLACES))
-    return way(*inputs, *results, *settings)
-
-
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
     settings = arguments[3:]
@@ -144,8 +137,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     results, settings = _results(out, lse, grad_out, grad_lse), list(ctx.numbers)
     for at, tensor in zip(_TENSOR_PLACES, tensors, strict=True):
         settings[at] = tensor
-    of_bias = ctx.needs_input_grad[_BIAS]
-    grads = _gradients((query, key, value), results, settings, of_bias)
+    grads = _BACKWARD[ctx.needs_input_grad[_BIAS]](query, key, value, *results, *settings)
     grad_sinks = sink_gradient(tensors[0], results) if ctx.needs_input_grad[3] else None
     return *grads[:3], grad_sinks, *[None] * (_BIAS - 4), *grads[3:]
 
@@ -200,7 +192,9 @@ _forward = Operator(
 )
 
 
-def _backward_operator(name: str, of_bias: bool) -> Operator:
+def _backward_operator(of_bias: bool) -> Operator:
+    name = "attention_bias_backward" if of_bias else "attention_backward"
+
     def compute(*x: Any) -> tuple[Tensor, ...]:
         call, given = _checked_call(x[:3], x[7:])
         return tuple(call.backward(x[:3], Results(*x[3:7]), of_bias, given))
@@ -220,5 +214,4 @@ def _backward_operator(name: str, of_bias: bool) -> Operator:
     )
 
 
-_backward = _backward_operator("attention_backward", of_bias=False)
-_backward_with_bias = _backward_operator("attention_bias_backward", of_bias=True)
+_BACKWARD = {of_bias: _backward_operator(of_bias) for of_bias in (False, True)}

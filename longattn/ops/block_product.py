@@ -10,9 +10,10 @@ differentiated any number of times.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from longattn._spec.signatures.products import BLOCK_OUTER_PRODUCT, BLOCK_PRODUCT
 from longattn.ops._backends.blocks import check_indices, run
@@ -58,122 +59,84 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(leading), features)
 
 
-def _forward(x: Tensor, blocks: Tensor, *indices: Tensor) -> Tensor:
-    return block_product.way(x, blocks, *indices)(x, blocks, *indices, None, True)
-
-
-def _transposed(y: Tensor, blocks: Tensor, *indices: Tensor, features: int) -> Tensor:
-    return _transposed_product.way(y, blocks, *indices)(y, blocks, *indices, features)
-
-
-def _outer(y: Tensor, x: Tensor, *indices: Tensor, blocks: Tensor) -> Tensor:
-    return _outer_product.way(y, x, *indices)(y, x, *indices, *blocks.shape[1:])
+def _from_the_others(name: str, shape: Size, known: dict[str, Tensor], *indices: Tensor) -> Tensor:
+    """Return the gradient of "y", "x" or "blocks", which has this shape."""
+    if name == "y":
+        return block_product(known["x"], known["blocks"], *indices, None, True)
+    if name == "x":
+        return _transposed_product(known["y"], known["blocks"], *indices, shape[-1])
+    return _outer_product(known["y"], known["x"], *indices, *shape[1:])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """Only the second operand's gradient needs the first, which a frozen weight thus lets go."""
-    first, second, pointers, columns = inputs[:4]
-    ctx.features = first.shape[-1]
-    ctx.save_for_backward(first if ctx.needs_input_grad[1] else None, second, pointers, columns)
+    """Each operand's gradient needs only the other, so a frozen weight lets go of its input."""
+    (first, second, *indices), needs = inputs[:4], ctx.needs_input_grad
+    ctx.shapes = first.shape, second.shape
+    ctx.save_for_backward(first if needs[1] else None, second if needs[0] else None, *indices)
 
 
-def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, blocks, *indices = ctx.saved_tensors
-    needs = ctx.needs_input_grad
-    return (
-        _transposed(grad, blocks, *indices, features=ctx.features) if needs[0] else None,
-        _outer(grad, x, *indices, blocks=blocks) if needs[1] else None,
-        None,
-        None,
-        grad.sum_to_size(grad.shape[-1]) if needs[4] else None,
+def _backward(names: tuple[str, ...], ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    (first, second, *indices), needs = ctx.saved_tensors, ctx.needs_input_grad
+    known = dict(zip(names, (first, second, grad), strict=True))
+    grads = [
+        _from_the_others(name, shape, known, *indices) if needed else None
+        for name, shape, needed in zip(names, ctx.shapes, needs, strict=False)
+    ]
+    return [*grads, None, None, grad.sum_to_size(grad.shape[-1]) if needs[4] else None]
+
+
+def _define(
+    schema: str, names: tuple[str, ...], compute: Callable[..., Tensor], shape: Callable[..., Any]
+) -> Operator:
+    """`names` are those of the two operands and of the result. `shape` gives the result's."""
+    is_outer = names[2] == "blocks"
+
+    def flops(first: Tensor, second: Tensor, *rest: Any) -> int:
+        blocks = shape(first, second, *rest) if is_outer else second.shape
+        return 2 * math.prod((*first.shape[:-1], *blocks))
+
+    def vmap(size: int, axes: tuple[int | None, ...], first: Tensor, *rest: Any) -> Tensor | None:
+        """Samples that share a weight are more rows."""
+        if is_outer or axes[0] is None or any(axis is not None for axis in axes[1:]):
+            return None
+        return operator.overload(first.movedim(axes[0], 0), *rest)
+
+    def splits(first: Any, *_: Any) -> list[Split]:
+        return [
+            Split((PARTIAL if is_outer else axis,), {"x": axis, "y": axis})
+            for axis in range(first.ndim - 1)
+        ]
+
+    operands = f"Tensor {names[0]}, Tensor {names[1]}, Tensor pointers, Tensor columns"
+    operator = Operator(
+        f"{schema.format(operands)} -> Tensor",
+        compute,
+        lambda first, second, *rest: first.new_empty(shape(first, second, *rest)),
+        save=_save,
+        backward=functools.partial(_backward, names),
+        cast=(*names, "bias"),
+        flops=flops,
+        vmap=vmap,
+        splits=splits,
     )
+    return operator
 
 
-def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    y, blocks, *indices = ctx.saved_tensors
-    return (
-        _forward(grad, blocks, *indices) if ctx.needs_input_grad[0] else None,
-        _outer(y, grad, *indices, blocks=blocks) if ctx.needs_input_grad[1] else None,
-    )
-
-
-def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    y, x, *indices = ctx.saved_tensors
-    return (
-        _forward(x, grad, *indices) if ctx.needs_input_grad[0] else None,
-        _transposed(y, grad, *indices, features=x.shape[-1]) if ctx.needs_input_grad[1] else None,
-    )
-
-
-def _fake_product(x: Tensor, blocks: Tensor, pointers: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], (pointers.shape[0] - 1) * blocks.shape[1]))
-
-
-def _fake_transposed(y: Tensor, *rest: Any) -> Tensor:
-    return y.new_empty((*y.shape[:-1], rest[-1]))
-
-
-def _fake_outer(y: Tensor, x: Tensor, pointers: Tensor, columns: Tensor, *block: int) -> Tensor:
-    return x.new_empty((columns.shape[0], *block))
-
-
-def _flops(first: Tensor, blocks: Tensor, *_: Any) -> int:
-    return 2 * math.prod(first.shape[:-1]) * blocks.numel()
-
-
-def _outer_flops(y: Tensor, x: Tensor, pointers: Tensor, columns: Tensor, *block: int) -> int:
-    return 2 * math.prod((*x.shape[:-1], columns.shape[0], *block))
-
-
-def _vmap(
-    is_transposed: bool, size: int, axes: tuple[int | None, ...], first: Tensor, *rest: Any
-) -> Tensor | None:
-    """Samples that share a weight are more rows."""
-    if axes[0] is None or any(axis is not None for axis in axes[1:]):
-        return None
-    operator = _transposed_product if is_transposed else block_product
-    return operator.overload(first.movedim(axes[0], 0), *rest)
-
-
-def _splits(name: str, first: Any, *_: Any) -> list[Split]:
-    return [Split((axis,), {name: axis}) for axis in range(first.ndim - 1)]
-
-
-def _outer_splits(y: Any, *_: Any) -> list[Split]:
-    return [Split((PARTIAL,), {"y": axis, "x": axis}) for axis in range(y.ndim - 1)]
-
-
-_INDICES = "Tensor pointers, Tensor columns"
-
-block_product: Operator = Operator(
-    f"block_product(Tensor x, Tensor blocks, {_INDICES}, Tensor? bias, bool checked) -> Tensor",
+block_product = _define(
+    "block_product({}, Tensor? bias, bool checked)",
+    ("x", "blocks", "y"),
     _multiply,
-    _fake_product,
-    save=_save,
-    backward=_product_backward,
-    cast=("x", "blocks", "bias"),
-    flops=_flops,
-    vmap=functools.partial(_vmap, False),
-    splits=functools.partial(_splits, "x"),
+    lambda x, blocks, pointers, *_: (*x.shape[:-1], (pointers.shape[0] - 1) * blocks.shape[1]),
 )
-_transposed_product: Operator = Operator(
-    f"block_transposed_product(Tensor y, Tensor blocks, {_INDICES}, SymInt in_features) -> Tensor",
+_transposed_product = _define(
+    "block_transposed_product({}, SymInt in_features)",
+    ("y", "blocks", "x"),
     _multiply_transposed,
-    _fake_transposed,
-    save=_save,
-    backward=_transposed_backward,
-    cast=("y", "blocks"),
-    flops=_flops,
-    vmap=functools.partial(_vmap, True),
-    splits=functools.partial(_splits, "y"),
+    lambda y, blocks, pointers, columns, in_features: (*y.shape[:-1], in_features),
 )
-_outer_product: Operator = Operator(
-    f"block_outer_product(Tensor y, Tensor x, {_INDICES}, SymInt height, SymInt width) -> Tensor",
+_outer_product = _define(
+    "block_outer_product({}, SymInt height, SymInt width)",
+    ("y", "x", "blocks"),
     _multiply_outer,
-    _fake_outer,
-    save=_save,
-    backward=_outer_backward,
-    cast=("y", "x"),
-    flops=_outer_flops,
-    splits=_outer_splits,
+    lambda y, x, pointers, columns, *block: (columns.shape[0], *block),
 )

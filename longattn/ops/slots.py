@@ -11,18 +11,12 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn.ops import _backends
-from longattn.ops._backends.slots import Band, SlotLists, Table, scores, weighted_sum
+from longattn.ops._backends.launch import Arguments
+from longattn.ops._backends.slots import SCORES, SUM, TRANSPOSED_SUM, run
 from longattn.ops._compressed import group, starts
 from longattn.ops._memo import derived
 from longattn.ops._operator import Operator, mapped_first
 from longattn.ops._sharding import Split
-
-SCORES, SUM, TRANSPOSED_SUM = "scores", "sum", "transposed_sum"
-
-
-def slot_product(first: Tensor, second: Tensor, product: str, index: Tensor, *rest: Any) -> Tensor:
-    """Run `_compute`, so that autograd and tracers see it."""
-    return _operator.way(first, second, index)(first, second, product, index, *rest)
 
 
 def _compute(
@@ -42,50 +36,33 @@ def _compute(
     query's own. Only a transposed sum reads `keys`, so that a trace serves other lengths.
     """
     keys = _key_count(second, product, keys)
-    shape = _result_shape(first, second, product, slots, keys)
     if index.dim() == 2:
-        layout: Band | Table = derived(index, _checked_table, keys, first.device)
+        layout = derived(index, _checked_table, keys, first.device)[product]
     else:
-        layout = Band(left, slots, dilations(index))
-    out = first.new_empty(shape)
-    if out.numel() == 0:
-        return out
-    if product == SCORES:
-        scores(first, second, out, layout, fill)
-    else:
-        weighted_sum(first, second, out, layout, fill, product == TRANSPOSED_SUM)
+        layout = {"dilations": _steps(index, first.device).expand(first.shape[2]), "left": left}
+    out = _empty(first, second, product, index, left, slots, keys)
+    if out.numel():
+        run(product, first, second, layout | {"out": out, "fill": fill})
     return out
 
 
-def _fake(
-    first: Tensor, second: Tensor, product: str, index: Tensor, left: int, *sizes: Any
-) -> Tensor:
-    return first.new_empty(_result_shape(first, second, product, *sizes[:2]))
+def _empty(first: Tensor, second: Tensor, product: str, index: Tensor, *sizes: Any) -> Tensor:
+    (batch, queries, heads, _), (_, slots, keys) = first.shape, sizes[:3]
+    length = keys if product == TRANSPOSED_SUM else queries
+    return first.new_empty((batch, length, heads, slots if product == SCORES else second.shape[3]))
 
 
 def _key_count(second: Tensor, product: str, keys: int) -> int:
     return keys if product == TRANSPOSED_SUM else second.shape[1]
 
 
-def _result_shape(
-    first: Tensor, second: Tensor, product: str, slots: int, keys: int
-) -> tuple[int, int, int, int]:
-    batch, queries, heads, _ = first.shape
-    length = keys if product == TRANSPOSED_SUM else queries
-    return batch, length, heads, slots if product == SCORES else second.shape[3]
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, ctx.product, index, left, slots, keys, _ = inputs
     ctx.sizes = left, slots, _key_count(second, ctx.product, keys)
     needs_first, needs_second = ctx.needs_input_grad[:2]
-    # A table made in inference mode cannot be saved as it is.
-    index = index.clone() if _is_inference(index) else index
+    if type(index) is Tensor and index.is_inference():  # It cannot be saved as it is.
+        index = index.clone()
     ctx.save_for_backward(first if needs_second else None, second if needs_first else None, index)
-
-
-def _is_inference(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_inference()
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
@@ -114,7 +91,7 @@ def _vmap(
     if axes[3] is not None:
         return None
     first, second = mapped_first(first, axes[0], size), mapped_first(second, axes[1], size)
-    out = _operator.overload(first.flatten(0, 1), second.flatten(0, 1), *rest)
+    out = slot_product.overload(first.flatten(0, 1), second.flatten(0, 1), *rest)
     return out.unflatten(0, first.shape[:2])
 
 
@@ -124,11 +101,11 @@ def _splits(first: Any, second: Any, product: str, index: Any, *_: Any) -> list[
     return [by_batch, Split((2,), {"first": 2, "second": 2, **per_head})]
 
 
-_operator = Operator(
+slot_product: Operator = Operator(
     "slot_product(Tensor first, Tensor second, str product, Tensor index, SymInt left, "
     "SymInt slots, SymInt keys, float fill) -> Tensor",
     _compute,
-    _fake,
+    _empty,
     save=_save,
     backward=_backward,
     cast=("first", "second"),
@@ -142,7 +119,7 @@ def _find_empty_slots(
     dilation: Tensor, length: int, left: int, slots: int, device: torch.device
 ) -> Tensor:
     """Return a bool (length, dilations, slots) that is True where a slot lies beyond an end."""
-    step = _backends.launcher(device, "_tensors").int_table(dilations(dilation), device)[:, None]
+    step = _steps(dilation, device)[:, None]
     row = torch.arange(length, device=device)[:, None, None]
     offset = torch.arange(-left, slots - left, device=device)
     return (offset < -(row // step)) | (offset > (length - 1 - row) // step)
@@ -160,6 +137,10 @@ empty_band_slots = Operator(
     _find_empty_slots,
     _fake_empty_slots,
 )
+
+
+def _steps(dilation: Tensor, device: torch.device) -> Tensor:
+    return _backends.launcher(device, "_tensors").int_table(dilations(dilation), device)
 
 
 def dilations(tensor: Tensor) -> tuple[int, ...]:
@@ -183,8 +164,8 @@ def check_dilations(values: Sequence[Any]) -> None:
             )
 
 
-def _checked_table(index: Tensor, keys: int, device: torch.device) -> Table:
-    """Check a table, and list its filled slots by query and by key. Repeats stay."""
+def _checked_table(index: Tensor, keys: int, device: torch.device) -> dict[str, Arguments]:
+    """Check a table, and return it as each product's kernels take it. Repeats stay."""
     index = index.long()
     past_the_end = (index >= keys).nonzero()
     if len(past_the_end):
@@ -198,11 +179,13 @@ def _checked_table(index: Tensor, keys: int, device: torch.device) -> Table:
     targets = index[queries, slots]
     by_key, order = group(targets, keys)
 
-    def upload(*tensors: Tensor) -> list[Tensor]:
-        return [tensor.to(device, torch.int32).contiguous() for tensor in tensors]
+    def upload(names: Sequence[str], *tensors: Tensor) -> Arguments:
+        moved = (tensor.to(device, torch.int32).contiguous() for tensor in tensors)
+        return dict(zip(names, moved, strict=True))
 
-    return Table(
-        upload(index.clamp(min=-1))[0],
-        by_query=SlotLists(*upload(starts(queries.contiguous(), len(index)), targets, slots)),
-        by_key=SlotLists(*upload(by_key, queries[order], slots[order])),
-    )
+    lists = "pointers", "sources", "term_slots"
+    return {
+        SCORES: upload(["table"], index.clamp(min=-1)),
+        SUM: upload(lists, starts(queries.contiguous(), len(index)), targets, slots),
+        TRANSPOSED_SUM: upload(lists, by_key, queries[order], slots[order]),
+    }

@@ -67,7 +67,7 @@ def mask_invalid_locations(input_tensor: Tensor, w: int, d: Dilation, autoregres
         marks = slot_product(nothing, nothing, SCORES, dilation, w, expected, length, 1.0)
         input_tensor.masked_fill_(marks.bool(), -math.inf)
         return
-    outside = empty_band_slots.way(dilation)(dilation, length, w, slots, input_tensor.device)
+    outside = empty_band_slots(dilation, length, w, slots, input_tensor.device)
     if way_down(input_tensor, dilation) == DISPATCHED:  # A tracer does not know the dilations.
         input_tensor.masked_fill_(beside(input_tensor, outside), -math.inf)
         return

@@ -7,68 +7,30 @@ points at one key or is empty. With `key(i, s)` for the key of slot `s` of query
     sum:             out[i]    = sum of weights[i, s] * rows[key(i, s)], plus `fill` per empty slot
     transposed sum:  out[j]    = sum of weights[i, s] * rows[i] over the slots that point at j
 
-The weight in an empty slot is never read. The functions get a contiguous `out` that is not empty,
-and a `fill` of zero for a transposed sum.
+The weight in an empty slot is never read. In a band, slot `s` of query `i` points at key
+`i + dilation[head] * (s - left)`, if there is one. A `table` is int32 (queries, slots), with -1 in
+an empty slot. A sum over one lists the terms of each row, from `pointers[row]` up to
+`pointers[row + 1]`: the `sources` that they read, and the `term_slots` that hold their weights.
 """
-
-from typing import NamedTuple
 
 from torch import Tensor
 
-from longattn._spec.signatures import products
-from longattn.ops import _backends
+from longattn._spec.signatures.products import BAND_SCORES, BAND_SUM, TABLE_SCORES, TABLE_SUM
 from longattn.ops._backends.cpu._tensors import dense_rows
 from longattn.ops._backends.launch import Arguments, launch
 
-
-class Band(NamedTuple):
-    """Slot `s` of query `i` points at key `i + dilation[head] * (s - left)`, if there is one."""
-
-    left: int
-    slots: int
-    dilation: tuple[int, ...]  # One for all heads, or one each. From 1 to MAX_LENGTH.
+SCORES, SUM, TRANSPOSED_SUM = "scores", "sum", "transposed_sum"
 
 
-class SlotLists(NamedTuple):
-    """For each row of a sum, its terms: `pointers[row]` up to `pointers[row + 1]`."""
-
-    pointers: Tensor
-    sources: Tensor  # The row that a term reads.
-    term_slots: Tensor  # The slot that holds its weight.
-
-
-class Table(NamedTuple):
-    """A checked index table, as contiguous int32 on the inputs' device."""
-
-    keys: Tensor  # (queries, slots). An empty slot holds -1.
-    by_query: SlotLists
-    by_key: SlotLists
-
-
-def scores(queries: Tensor, keys: Tensor, out: Tensor, layout: Band | Table, fill: float) -> None:
-    rows, arguments = {"queries": queries, "keys": keys}, {"out": out, "fill": fill}
-    if isinstance(layout, Band):
-        launch(products.BAND_SCORES, out, rows | arguments | _band(layout, out))
+def run(product: str, first: Tensor, second: Tensor, arguments: Arguments) -> None:
+    """Take a band or a table, a contiguous `out`, and a `fill` that is 0 for a transposed sum."""
+    is_band = "dilations" in arguments
+    if product == SCORES:
+        signature = BAND_SCORES if is_band else TABLE_SCORES
+        rows = {"queries": first, "keys": second}
     else:
-        launch(products.TABLE_SCORES, out, _in_place(rows) | arguments | {"table": layout.keys})
-
-
-def weighted_sum(
-    weights: Tensor, rows: Tensor, out: Tensor, layout: Band | Table, fill: float, transposed: bool
-) -> None:
-    arguments = {"weights": weights, "out": out, "fill": fill, "transposed": int(transposed)}
-    if isinstance(layout, Band):
-        launch(products.BAND_SUM, out, {"values": rows} | arguments | _band(layout, out))
-    else:
-        lists = (layout.by_key if transposed else layout.by_query)._asdict()
-        launch(products.TABLE_SUM, out, _in_place({"values": rows}) | arguments | lists)
-
-
-def _band(band: Band, out: Tensor) -> Arguments:
-    dilations = _backends.launcher(out.device, "_tensors").int_table(band.dilation, out.device)
-    return {"dilations": dilations.expand(out.shape[2]), "left": band.left}
-
-
-def _in_place(rows: Arguments) -> Arguments:
-    """Over a table, the CPU's kernels read rows where they lie, by vectors."""
-    return {name: dense_rows(x) if x.is_cpu else x for name, x in rows.items()}
+        signature, rows = BAND_SUM if is_band else TABLE_SUM, {"values": second}
+        arguments = arguments | {"weights": first, "transposed": int(product == TRANSPOSED_SUM)}
+    if first.is_cpu and not is_band:  # These kernels read rows where they lie, by vectors.
+        rows = {name: dense_rows(x) for name, x in rows.items()}
+    launch(signature, first, arguments | rows)
