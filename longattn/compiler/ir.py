@@ -118,6 +118,15 @@ def loop(start: Expr, stop: Expr = None, step: Expr = None, unroll: int | None =
     return T.serial(*bounds, step=step, unroll=False if unroll == 1 else unroll)
 
 
+@contextlib.contextmanager
+def pieces(start: Expr, stop: Expr, size: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Loop over a range in pieces of at most `size`, giving each one's start and stop."""
+    stop = current().counter(stop)
+    with loop(let(steps(maximum(stop - start, 0), size))) as step:
+        first = let(start + step * size)
+        yield first, let(minimum(first + size, stop))
+
+
 def repeat_while(condition: Expr) -> Any:
     """`with repeat_while(condition)`. The condition may only read variables and memory."""
     return T.While(condition)
@@ -237,13 +246,19 @@ class Variable:
 
 
 class Declared:
-    """The arguments of a `Signature`, and their sizes, as attributes."""
+    """The arguments of a `Signature`, their sizes, and the `dtype` of its elements."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         vars(self).update(values)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The kernel's signature has no argument or size {name!r}.")
+
+
+def require(condition: Expr, message: str) -> None:
+    """Raise ValueError from the call unless the condition holds. Not for parallel code."""
+    with T.Assert(condition, message, "ValueError"):
+        T.evaluate(0)
 
 
 def given(optional: Array) -> Expr:
@@ -266,6 +281,7 @@ class Function(ABC):
 
     index_type: str  # Of an integer argument with no dtype.
     result: Any
+    require = staticmethod(require)
 
     def __init__(self, name: str) -> None:
         self._name, self._builder, self._frames = name, IRBuilder(), contextlib.ExitStack()
@@ -321,12 +337,7 @@ class Function(ABC):
                 agree = (equal(self._size(size), self._size(own[size])) for size in own)
                 holds = any_of(negate(given(values[name])), functools.reduce(all_of, agree))
                 self._rules[f"{name} must have shape ({', '.join(map(str, shape))})"] = holds
-        return Declared(self._sizes | values)
-
-    def require(self, condition: Expr, message: str) -> None:
-        """Raise ValueError from the call unless the condition holds. Not for parallel code."""
-        with T.Assert(condition, message, "ValueError"):
-            T.evaluate(0)
+        return Declared(self._sizes | values | {"dtype": element})
 
     @contextlib.contextmanager
     def testing(self, condition: Expr) -> Iterator[None]:

@@ -4,6 +4,7 @@ The common names of `ir` are here too, so that a kernel needs one import.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from longattn._spec.signatures import Signature
 from longattn.compiler import ir
 from longattn.compiler.ir import (  # noqa: F401
     Expr,
@@ -166,6 +168,17 @@ class Definition(ir.Function):
         buffer = T.buffer(shape, dtype, strides=declared, elem_offset=offset, align=1, layout=None)
         strides = declared or ir.dense_strides(shape)
         return _Argument(T.arg(name, buffer), dtype, strides, offset, shape)
+
+
+def generator(signature: Signature) -> Callable[[Callable[..., None]], Callable[..., Any]]:
+    """Make a generator of `body(kernel, arguments, **tile)`."""
+
+    def generate(body: Callable[..., None], name: str, dtype: str, **tile: int) -> Any:
+        with Definition(name) as kernel:
+            body(kernel, kernel.declare(signature, dtype), **tile)
+        return kernel.function
+
+    return lambda body: functools.partial(generate, body)
 
 
 def sizes(names: str) -> list[Expr]:

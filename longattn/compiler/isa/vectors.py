@@ -1,13 +1,16 @@
 """Vector arithmetic for one instruction set."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
+from longattn._spec.signatures import Signature
 from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, index, local
+from longattn.compiler.cpu.program import Array, Function, index, local
 from longattn.compiler.ir import (
     HALVES,
     Expr,
@@ -31,10 +34,9 @@ class Vectors:
     exp, log, tanh = elementary.exp, elementary.log, elementary.tanh
 
     def __init__(self, target: CpuTarget, scalar: str = "float32") -> None:
-        self.scalar = scalar
+        self.target, self.scalar = target, scalar
         self.lanes = target.vector_bytes // (8 if scalar == "float64" else 4)
         self.dtype = self.of(scalar)
-        self._fused = target.fma
         self._halves, self._half = Halves(target, self.lanes), Halves(target, 1)
 
     def of(self, scalar: str) -> str:
@@ -53,7 +55,7 @@ class Vectors:
         """Return a * b + c."""
         if any("x" in dtype_of(x) for x in (a, b, c)):
             a, b, c = (x if "x" in dtype_of(x) else self.splat(x) for x in (a, b, c))
-        return T.fma(a, b, c) if self._fused else a * b + c
+        return T.fma(a, b, c) if self.target.fma else a * b + c
 
     def rounded_product(self, a: Expr, b: Expr) -> Expr:
         """Return a * b, which is not fused with what follows."""
@@ -293,3 +295,17 @@ class Vectors:
 
     def _first(self, count: Expr) -> Expr:
         return self.ramp() < self.splat(count, "int32")
+
+
+def generator(signature: Signature) -> Callable[[Callable[..., None]], Callable[..., Any]]:
+    """Make a CPU generator of `body(arguments, vectors, **tile)`."""
+
+    def generate(
+        body: Callable[..., None], name: str, target: CpuTarget, dtype: str, **tile: int
+    ) -> Any:
+        with Function(name) as function:
+            v = Vectors(target, "float64" if dtype == "float64" else "float32")
+            body(function.declare(signature, dtype), v, **tile)
+        return function.result
+
+    return lambda body: functools.partial(generate, body)

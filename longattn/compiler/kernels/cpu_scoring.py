@@ -3,29 +3,20 @@
 from collections.abc import Sequence
 
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn._spec.signatures import Signature
 from longattn._spec.signatures.attention import TOP, TOTAL
 from longattn.compiler import ir
-from longattn.compiler.cpu.program import Array, Function, index
-from longattn.compiler.ir import Expr, Variable, let
+from longattn.compiler.cpu.program import Array, index
+from longattn.compiler.ir import Declared, Expr, Variable, let
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.scoring import Scoring
 
 
 class CpuScoring(Scoring):
-    """Declares a kernel's arguments, and guards its scratch arrays."""
+    """Guards a kernel's scratch arrays, which hold heads up to the `widest`."""
 
-    def __init__(
-        self,
-        function: Function,
-        signature: Signature,
-        dtype: str,
-        v: Vectors,
-        widest: int = MAX_HEAD_SIZE,
-    ) -> None:
-        a = function.declare(signature, dtype)
+    def __init__(self, a: Declared, v: Vectors, widest: int = MAX_HEAD_SIZE) -> None:
         fits = ir.maximum(a.size, a.value_size) <= widest
-        function.require(fits, f"head sizes must not exceed {widest}")
+        ir.require(fits, f"head sizes must not exceed {widest}")
         super().__init__(a, v)
         self.v = v
 

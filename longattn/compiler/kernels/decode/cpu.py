@@ -7,15 +7,13 @@ are read where they lie, with vectors along the head, while the next chunk is pr
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from longattn._spec.signatures.attention import CPU_DECODE
-from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace, index
-from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
+from longattn.compiler.cpu.program import Array, Workspace, index
+from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, minimum, steps, when
 from longattn.compiler.isa.vector_cores import PITCH
-from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.cpu_shares import Share, share_out
 from longattn.compiler.kernels.decode.stream import Stream
@@ -25,12 +23,11 @@ _ROWS = 64  # The most in one task.
 _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is known of a row.
 
 
-def generate(name: str, target: CpuTarget, dtype: str, bundle: int, **tile: int) -> Any:
+@generator(CPU_DECODE)
+def generate(a: Declared, v: Vectors, bundle: int, **tile: int) -> None:
     """Work on `bundle` rows at a time: on `keys` for their scores, and on `vectors` of a value."""
-    with Function(name) as function:
-        s = CpuScoring(function, CPU_DECODE, dtype, Vectors(target))
-        share_out(s, index(0), _ROWS, lambda share: _Rows(s, bundle, share).attend(**tile))
-    return function.result
+    s = CpuScoring(a, v)
+    share_out(s, index(0), _ROWS, lambda share: _Rows(s, bundle, share).attend(**tile))
 
 
 class _Rows:

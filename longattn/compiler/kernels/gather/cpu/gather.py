@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, GATHER_FORWARD
-from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
-from longattn.compiler.ir import Expr, Variable, let, loop, steps, unravel, when
+from longattn.compiler.cpu.program import Array, Workspace, index, tasks
+from longattn.compiler.ir import Declared, Expr, Variable, let, loop, steps, unravel, when
 from longattn.compiler.isa.vector_cores import PITCH
-from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.gather.cpu.neighbours import Entries, Neighbours
 from longattn.compiler.scoring import Bias
@@ -19,24 +18,22 @@ _RUN = 64  # Tokens per task.
 _OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
-def forward(name: str, target: CpuTarget, dtype: str, heads: int, **tile: int) -> Any:
+@generator(GATHER_FORWARD)
+def forward(a: Declared, v: Vectors, heads: int, **tile: int) -> None:
     """Return the forward kernel. `heads` query heads of one unit read each key once."""
-    with Function(name) as function:
-        s = CpuScoring(function, GATHER_FORWARD, dtype, Vectors(target))
-        a = s.a
-        bundles, units = let(steps(a.fold, heads)), let(ir.div(a.heads, a.fold))
-        with _runs(a.batch, units * bundles, a.queries) as (batch, bundle, run):
-            unit, bundle = unravel(bundle, bundles)
-            key_head = let(ir.div(unit * a.fold, s.group))
-            # Spare members of a unit's last bundle repeat its last head.
-            places = (ir.minimum(bundle * heads + n, a.fold - 1) for n in range(heads))
-            members = [let(unit * a.fold + place) for place in places]
-            space = Workspace()
-            keys = Neighbours(s, space, heads=heads, **tile)
-            lists = s.of_head(a.lists, batch, members[0])
-            with loop(*run) as i:
-                _attend(keys, space, lists, (batch, key_head), members, i)
-    return function.result
+    s = CpuScoring(a, v)
+    bundles, units = let(steps(a.fold, heads)), let(ir.div(a.heads, a.fold))
+    with _runs(a.batch, units * bundles, a.queries) as (batch, bundle, run):
+        unit, bundle = unravel(bundle, bundles)
+        key_head = let(ir.div(unit * a.fold, s.group))
+        # Spare members of a unit's last bundle repeat its last head.
+        places = (ir.minimum(bundle * heads + n, a.fold - 1) for n in range(heads))
+        members = [let(unit * a.fold + place) for place in places]
+        space = Workspace()
+        keys = Neighbours(s, space, heads=heads, **tile)
+        lists = s.of_head(a.lists, batch, members[0])
+        with loop(*run) as i:
+            _attend(keys, space, lists, (batch, key_head), members, i)
 
 
 def _attend(
@@ -77,39 +74,38 @@ def _attend(
         s.finish_row((batch, head, i), row, v.first_lane(top.value), v.sum(total.value))
 
 
-def backward(name: str, target: CpuTarget, dtype: str, **tile: int) -> Any:
+@generator(CPU_GATHER_BACKWARD)
+def backward(a: Declared, v: Vectors, **tile: int) -> None:
     """Return the backward kernel, whose two ways add the same terms in the same order.
 
     With `one_pass`, a task takes a whole key head, and each query adds to its keys' gradients.
     Otherwise a pass over queries fills `delta`, and a pass over keys computes the weights again.
     That is more work, but any number of threads can share it.
     """
-    with Function(name) as function:
-        s = CpuScoring(function, CPU_GATHER_BACKWARD, dtype, Vectors(target))
-        a, v, one_pass = s.a, s.v, s.a.one_pass != 0
-        # The queries of one run may share a row of `grad_bias`.
-        rows = ir.select(ir.given(a.grad_bias), a.bias_rows, a.queries)
-        length = let(steps(steps(a.queries, ir.maximum(rows, 1)), _RUN) * _RUN)
-        size = let(ir.select(one_pass, a.queries, length))
-        with _runs(a.batch, a.key_heads, a.queries, size) as (batch, shared, run):
-            token = _Backward(s, tile)
-            for grad in a.grad_key, a.grad_value:
-                with when(one_pass), loop(a.keys) as j:
-                    v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
-            # Where the order is free, the heads take turns, and find a query's keys in the cache.
-            turn = let(ir.select(one_pass, size, 1))
-            with (
-                loop(steps(run[1] - run[0], turn)) as step,
-                loop(shared * s.group, (shared + 1) * s.group) as head,
-            ):
-                lists, first = s.of_head(a.lists, batch, head), let(run[0] + step * turn)
-                with loop(first, ir.minimum(first + turn, run[1])) as i:
-                    token.query((batch, head, i), lists, length, one_pass)
-        with when(ir.negate(one_pass)), _runs(a.batch, a.key_heads, a.keys) as (batch, head, run):
-            token = _Backward(s, tile)
-            with loop(*run) as j:
-                token.key(batch, head, j)
-    return function.result
+    s = CpuScoring(a, v)
+    one_pass = a.one_pass != 0
+    # The queries of one run may share a row of `grad_bias`.
+    rows = ir.select(ir.given(a.grad_bias), a.bias_rows, a.queries)
+    length = let(steps(steps(a.queries, ir.maximum(rows, 1)), _RUN) * _RUN)
+    size = let(ir.select(one_pass, a.queries, length))
+    with _runs(a.batch, a.key_heads, a.queries, size) as (batch, shared, run):
+        token = _Backward(s, tile)
+        for grad in a.grad_key, a.grad_value:
+            with when(one_pass), loop(a.keys) as j:
+                v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
+        # Where the order is free, the heads take turns, and find a query's keys in the cache.
+        turn = let(ir.select(one_pass, size, 1))
+        with (
+            loop(steps(run[1] - run[0], turn)) as step,
+            loop(shared * s.group, (shared + 1) * s.group) as head,
+        ):
+            lists, first = s.of_head(a.lists, batch, head), let(run[0] + step * turn)
+            with loop(first, ir.minimum(first + turn, run[1])) as i:
+                token.query((batch, head, i), lists, length, one_pass)
+    with when(ir.negate(one_pass)), _runs(a.batch, a.key_heads, a.keys) as (batch, head, run):
+        token = _Backward(s, tile)
+        with loop(*run) as j:
+            token.key(batch, head, j)
 
 
 @contextmanager

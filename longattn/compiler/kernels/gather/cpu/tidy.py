@@ -6,52 +6,49 @@ many times quicker than sorting. A row with more entries than words just reads t
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from tvm.tirx.script import builder as T
 
 from longattn._spec.signatures.attention import CPU_TIDY
-from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir
-from longattn.compiler.cpu.program import Array, Function, index, tasks
-from longattn.compiler.ir import Expr, Variable, let, loop, steps, when
+from longattn.compiler.cpu.program import Array, index, tasks
+from longattn.compiler.ir import Declared, Expr, Variable, let, loop, require, steps, when
+from longattn.compiler.isa.vectors import Vectors, generator
 
 _BITS, _SHIFT = 64, 6
 _UNROLLED = 4  # So many bits of a word are taken without a branch, which would be mispredicted.
 
 
-def generate(name: str, target: CpuTarget, dtype: str) -> Any:
+@generator(CPU_TIDY)
+def generate(a: Declared, v: Vectors) -> None:
     """The spare slots of a row get -1."""
-    with Function(name) as function:
-        a = function.declare(CPU_TIDY, dtype)
-        words = let(steps(a.limit + 1, _BITS))  # The bit of `limit` takes the empty entries.
-        summaries, count = let(steps(words, _BITS)), let(a.batch * a.heads * a.rows)
-        function.require(words + summaries <= a.words, "marks must have room for the limit")
-        share = let(steps(count, ir.maximum(a.tasks, 1)))
-        with tasks(a.tasks) as task:
-            marks = a.marks.at(task).dense_rows()
-            summary = marks.moved(words)
-            with loop(task * share, ir.minimum((task + 1) * share, count)) as row:
-                where = ir.unravel(row, a.heads, a.rows)
-                entries = a.table.at(*where)
+    words = let(steps(a.limit + 1, _BITS))  # The bit of `limit` takes the empty entries.
+    summaries, count = let(steps(words, _BITS)), let(a.batch * a.heads * a.rows)
+    require(words + summaries <= a.words, "marks must have room for the limit")
+    share = let(steps(count, ir.maximum(a.tasks, 1)))
+    with tasks(a.tasks) as task:
+        marks = a.marks.at(task).dense_rows()
+        summary = marks.moved(words)
+        with loop(task * share, ir.minimum((task + 1) * share, count)) as row:
+            where = ir.unravel(row, a.heads, a.rows)
+            entries = a.table.at(*where)
 
-                def mark(summarise: bool) -> None:
-                    with loop(a.slots) as slot:
-                        entry = ir.cast(index(entries[slot]), "uint64")
-                        entry = let(index(ir.minimum(entry, ir.cast(a.limit, "uint64"))))
-                        _set(marks, entry)
-                        if summarise:
-                            _set(summary, let(entry >> _SHIFT))
-                    if not summarise:
-                        with loop(summaries) as group:
-                            rest = let(words - group * _BITS)
-                            summary[group] = ir.select(rest < _BITS, _bit(rest) - 1, -1)
+            def mark(summarise: bool) -> None:
+                with loop(a.slots) as slot:
+                    entry = ir.cast(index(entries[slot]), "uint64")
+                    entry = let(index(ir.minimum(entry, ir.cast(a.limit, "uint64"))))
+                    _set(marks, entry)
+                    if summarise:
+                        _set(summary, let(entry >> _SHIFT))
+                if not summarise:
+                    with loop(summaries) as group:
+                        rest = let(words - group * _BITS)
+                        summary[group] = ir.select(rest < _BITS, _bit(rest) - 1, -1)
 
-                ir.branch(words > a.slots, lambda: mark(True), lambda: mark(False))
-                marks[a.limit >> _SHIFT] &= ~_bit(a.limit)
-                found = _list(a.indices.at(*where).dense_rows(), marks, summary, summaries)
-                a.lists[(*where, 0)], a.lists[(*where, 1)] = row * a.slots, row * a.slots + found
-    return function.result
+            ir.branch(words > a.slots, lambda: mark(True), lambda: mark(False))
+            marks[a.limit >> _SHIFT] &= ~_bit(a.limit)
+            found = _list(a.indices.at(*where).dense_rows(), marks, summary, summaries)
+            a.lists[(*where, 0)], a.lists[(*where, 1)] = row * a.slots, row * a.slots + found
 
 
 def _list(listed: Array, marks: Array, summary: Array, summaries: Expr) -> Expr:

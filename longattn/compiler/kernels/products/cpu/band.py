@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from longattn._spec.limits import MAX_PRODUCT_SIZE
 from longattn._spec.signatures import products as signatures
-from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, Function, Workspace, index, tasks
+from longattn.compiler.cpu.program import Array, Workspace, index, tasks
 from longattn.compiler.ir import (
     Declared,
     Expr,
@@ -17,18 +15,15 @@ from longattn.compiler.ir import (
     loop,
     maximum,
     minimum,
+    pieces,
+    require,
     select,
     steps,
     unravel,
     when,
 )
-from longattn.compiler.isa.vectors import Vectors
-from longattn.compiler.kernels.products.cpu.panels import (
-    Transposer,
-    pieces,
-    scratch_rows,
-    vectors_for,
-)
+from longattn.compiler.isa.vectors import Vectors, generator
+from longattn.compiler.kernels.products.cpu.panels import Transposer, scratch_rows
 from longattn.compiler.kernels.products.slots import Band, Run, padding, runs
 
 
@@ -41,35 +36,30 @@ def _runs(a: Declared, size: int) -> Iterator[tuple[Run, Workspace]]:
             yield run, workspace
 
 
-def scores(name: str, target: CpuTarget, dtype: str, rows: int, columns: int, block: int) -> Any:
+@generator(signatures.BAND_SCORES)
+def scores(a: Declared, v: Vectors, rows: int, columns: int, block: int) -> None:
     """Multiply `rows` queries at a time by a transposed panel of `columns` vectors of keys."""
-    v = vectors_for(target, dtype)
     width = columns * v.lanes
-    with Function(name) as function:
-        a = function.declare(signatures.BAND_SCORES, dtype)
-        band, size = Band(a), a.size
-        function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
+    band, size = Band(a), a.size
+    require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
 
-        with _runs(a, block) as (here, workspace):
-            q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
-            packed = scratch_rows(v, workspace, block, size, MAX_PRODUCT_SIZE)
-            panel = workspace.array((MAX_PRODUCT_SIZE, width), v.scalar)
-            tile = workspace.array((rows + 1, width), v.scalar)  # A tail reads a whole vector.
-            transpose = Transposer(v, workspace)
+    with _runs(a, block) as (here, workspace):
+        q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
+        packed = scratch_rows(v, workspace, block, size, MAX_PRODUCT_SIZE)
+        panel = workspace.array((MAX_PRODUCT_SIZE, width), v.scalar)
+        tile = workspace.array((rows + 1, width), v.scalar)  # A tail reads a whole vector.
+        transpose = Transposer(v, workspace)
 
-            with loop(here.first, here.stop) as i:
-                v.read_row(packed.at(i - here.first), q.at(i))
-                _fill_empty_slots(v, result.at(i), band.back - i, k.shape[0], a.fill)
-            with pieces(*band.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
-                transpose(panel, k, *part)
-                with pieces(*band.outputs(*part, here), rows) as (first, stop):
-                    some = [
-                        packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)
-                    ]
-                    _score_tile(v, tile, some, panel)
-                    with loop(first, stop) as i:
-                        _store_slots(v, result.at(i), tile.at(i - first), i, part, band)
-    return function.result
+        with loop(here.first, here.stop) as i:
+            v.read_row(packed.at(i - here.first), q.at(i))
+            _fill_empty_slots(v, result.at(i), band.back - i, k.shape[0], a.fill)
+        with pieces(*band.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
+            transpose(panel, k, *part)
+            with pieces(*band.outputs(*part, here), rows) as (first, stop):
+                some = [packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)]
+                _score_tile(v, tile, some, panel)
+                with loop(first, stop) as i:
+                    _store_slots(v, result.at(i), tile.at(i - first), i, part, band)
 
 
 def _fill_empty_slots(v: Vectors, row: Array, key_zero: Expr, keys: Expr, fill: Expr) -> None:
@@ -99,41 +89,36 @@ def _store_slots(
     v.write_row(row, lambda at: v.load(source, at))
 
 
-def weighted_sum(
-    name: str, target: CpuTarget, dtype: str, rows: int, columns: int, block: int, chunk: int
-) -> Any:
+@generator(signatures.BAND_SUM)
+def weighted_sum(a: Declared, v: Vectors, rows: int, columns: int, block: int, chunk: int) -> None:
     """Add `chunk` source rows at a time to tiles of `rows` outputs by `columns` vectors.
 
     The transposed sum differs only in where a weight lies, so one kernel does both.
     """
-    v = vectors_for(target, dtype)
-    with Function(name) as function:
-        a = function.declare(signatures.BAND_SUM, dtype)
-        band, size = Band(a, a.transposed != 0), a.size
-        function.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
-        ahead = let(select(a.transposed != 0, index(32), index(rows)))
+    band, size = Band(a, a.transposed != 0), a.size
+    require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
+    ahead = let(select(a.transposed != 0, index(32), index(rows)))
 
-        with _runs(a, block) as (here, workspace):
-            source, result = here.sequence(a.values), here.sequence(a.out)
-            weight = band.by_output_and_source(here.sequence(a.weights))
-            sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
-            panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
-            sums = sums.moved(-here.first)
+    with _runs(a, block) as (here, workspace):
+        source, result = here.sequence(a.values), here.sequence(a.out)
+        weight = band.by_output_and_source(here.sequence(a.weights))
+        sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
+        panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
+        sums = sums.moved(-here.first)
 
-            with loop(here.first, here.stop + rows) as i:
-                v.fill_row(sums.at(i), size)
-            sources = band.sources(here.first, here.stop - 1, 0, source.shape[0])
-            with pieces(*sources, chunk) as part:
-                packed = panel.moved(-part[0])
-                with loop(*part) as j:
-                    v.read_row(packed.at(j), source.at(j))
-                terms = _Terms(v, sums, weight, packed, columns, ahead)
-                with pieces(*band.outputs(*part, here), rows) as (first, stop):
-                    _sum_tile(terms, rows, first, stop, part, band)
-            with loop(here.first, here.stop) as i:
-                extra = let(v.splat(padding(a.fill, band.empty_slots(i, source.shape[0]), dtype)))
-                v.write_row(result.at(i), lambda at: v.load(sums, (i, at)) + extra)
-    return function.result
+        with loop(here.first, here.stop + rows) as i:
+            v.fill_row(sums.at(i), size)
+        sources = band.sources(here.first, here.stop - 1, 0, source.shape[0])
+        with pieces(*sources, chunk) as part:
+            packed = panel.moved(-part[0])
+            with loop(*part) as j:
+                v.read_row(packed.at(j), source.at(j))
+            terms = _Terms(v, sums, weight, packed, columns, ahead)
+            with pieces(*band.outputs(*part, here), rows) as (first, stop):
+                _sum_tile(terms, rows, first, stop, part, band)
+        with loop(here.first, here.stop) as i:
+            extra = let(v.splat(padding(a.fill, band.empty_slots(i, source.shape[0]), a.dtype)))
+            v.write_row(result.at(i), lambda at: v.load(sums, (i, at)) + extra)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from longattn._spec.signatures import products as signatures
-from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, Function, Workspace, index, local, tasks
+from longattn.compiler.cpu.program import Array, Workspace, index, local, tasks
 from longattn.compiler.ir import (
+    Declared,
     Expr,
     Variable,
     all_of,
@@ -23,13 +23,15 @@ from longattn.compiler.ir import (
     loop,
     maximum,
     minimum,
+    pieces,
+    require,
     select,
     steps,
     unravel,
     when,
 )
-from longattn.compiler.isa.vectors import Vectors
-from longattn.compiler.kernels.products.cpu.panels import Transposer, pieces, vectors_for
+from longattn.compiler.isa.vectors import Vectors, generator
+from longattn.compiler.kernels.products.cpu.panels import Transposer
 
 #: The scratch memory for a task's transposed input.
 _PANEL_BYTES = 3 << 20
@@ -50,7 +52,7 @@ class _Indices:
     def block_rows(self) -> Expr:
         return self.pointers.shape[0] - 1
 
-    def require(self, function: Function, inputs: Expr, width: Expr) -> None:
+    def require(self, inputs: Expr, width: Expr) -> None:
         """Refuse bad indices before any task starts.
 
         This is so cheap that it runs on every call, and no edit of the indices can escape it.
@@ -69,7 +71,7 @@ class _Indices:
         with loop(count) as block:
             column = let(self.columns[block])
             faults.value |= column | (last - column)
-        function.require(faults.value >= 0, "the weight's indices are out of range")
+        require(faults.value >= 0, "the weight's indices are out of range")
 
     def blocks_of(self, row: Expr) -> Any:
         return loop(self.pointers[row], self.pointers[row + 1])
@@ -225,67 +227,48 @@ class _Product:
                 v.write_row(row, lambda at: v.load(square, (i - low, at)))
 
 
+@generator(signatures.BLOCK_PRODUCT)
 def product(
-    name: str,
-    target: CpuTarget,
-    dtype: str,
-    dot_rows: int,
-    dot_columns: int,
-    panel_rows: int,
-    panel_vectors: int,
-) -> Any:
+    a: Declared, v: Vectors, dot_rows: int, dot_columns: int, panel_rows: int, panel_vectors: int
+) -> None:
     """Compute `x @ weight.T + bias`. The sizes alone choose the method, never the threads."""
-    v = vectors_for(target, dtype)
-    with Function(name) as function:
-        a = function.declare(signatures.BLOCK_PRODUCT, dtype)
-        indices, length, inputs, width = (
-            _Indices(a.pointers, a.columns),
-            a.length,
-            a.inputs,
-            a.width,
-        )
-        indices.require(function, inputs, width)
+    indices, length, inputs, width = _Indices(a.pointers, a.columns), a.length, a.inputs, a.width
+    indices.require(inputs, width)
 
-        x, blocks, out = (each.dense_rows() for each in (a.x, a.blocks, a.out))
-        work = _Product(v, x, blocks, indices, a.bias, out)
-        # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
-        panel_lanes = panel_vectors * v.lanes
-        fuller = length * v.lanes > minimum(width, v.lanes) * panel_lanes * 3 // 4
+    x, blocks, out = (each.dense_rows() for each in (a.x, a.blocks, a.out))
+    work = _Product(v, x, blocks, indices, a.bias, out)
+    # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
+    panel_lanes = panel_vectors * v.lanes
+    fuller = length * v.lanes > minimum(width, v.lanes) * panel_lanes * 3 // 4
 
-        def by_dots() -> None:
-            # Narrow blocks are common, and much quicker with no loop and no mask.
-            narrow = vectors_for(replace(target, vector_bytes=min(target.vector_bytes, 32)), dtype)
-            branch(
-                width == narrow.lanes,
-                lambda: work.with_width(narrow).by_dots(dot_rows, dot_columns),
-                lambda: work.by_dots(dot_rows, dot_columns),
-            )
-
+    def by_dots() -> None:
+        # Narrow blocks are common, and much quicker with no loop and no mask.
+        narrow = Vectors(replace(v.target, vector_bytes=min(v.target.vector_bytes, 32)), v.scalar)
         branch(
-            all_of(fuller, inputs <= work.panel_capacity(panel_vectors)),
-            lambda: work.by_panels(panel_rows, panel_vectors, a.threads),
-            by_dots,
+            width == narrow.lanes,
+            lambda: work.with_width(narrow).by_dots(dot_rows, dot_columns),
+            lambda: work.by_dots(dot_rows, dot_columns),
         )
-    return function.result
+
+    branch(
+        all_of(fuller, inputs <= work.panel_capacity(panel_vectors)),
+        lambda: work.by_panels(panel_rows, panel_vectors, a.threads),
+        by_dots,
+    )
 
 
-def outer_product(name: str, target: CpuTarget, dtype: str, rows: int, columns: int) -> Any:
+@generator(signatures.BLOCK_OUTER_PRODUCT)
+def outer_product(a: Declared, v: Vectors, rows: int, columns: int) -> None:
     """Compute the stored blocks of `y @ x.T`, for `y` (out, length) and `x` (in, length)."""
-    v = vectors_for(target, dtype)
-    with Function(name) as function:
-        a = function.declare(signatures.BLOCK_OUTER_PRODUCT, dtype)
-        indices, height, width = _Indices(a.pointers, a.columns), a.height, a.width
-        indices.require(function, a.inputs, width)
-        y, x, out = (each.dense_rows() for each in (a.y, a.x, a.out))
+    indices, height, width = _Indices(a.pointers, a.columns), a.height, a.width
+    indices.require(a.inputs, width)
+    y, x, out = (each.dense_rows() for each in (a.y, a.x, a.out))
 
-        with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
-            left, right = y.moved(block_row * height), x.moved(indices.columns[block] * width)
-            with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
-                dots = v.registers(rows, columns)
-                v.add_dots(
-                    dots, _rows(left, *down, rows), _rows(right, *across, columns), x.shape[1]
-                )
-                totals = _totals(v, dots)
-                with loop(*down) as r, loop(*across) as c:
-                    v.put(out, (block, r, c), totals[r - down[0], c - across[0]])
-    return function.result
+    with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
+        left, right = y.moved(block_row * height), x.moved(indices.columns[block] * width)
+        with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
+            dots = v.registers(rows, columns)
+            v.add_dots(dots, _rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])
+            totals = _totals(v, dots)
+            with loop(*down) as r, loop(*across) as c:
+                v.put(out, (block, r, c), totals[r - down[0], c - across[0]])

@@ -1,27 +1,10 @@
 """Parts that the slot products and the block-sparse products share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Array, Workspace, index
-from longattn.compiler.ir import Expr, let, loop, maximum, minimum, steps
+from longattn.compiler.cpu.program import Array, Workspace
+from longattn.compiler.ir import Expr, loop, minimum, pieces, steps
 from longattn.compiler.isa.vectors import Vectors
 
 _STAGED_COLUMNS = 256
-
-
-def vectors_for(target: CpuTarget, dtype: str) -> Vectors:
-    """Return the arithmetic for tensors of a dtype: float64 for itself, else float32."""
-    return Vectors(target, "float64" if dtype == "float64" else "float32")
-
-
-@contextmanager
-def pieces(start: Expr, stop: Expr, size: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """Loop over a range in pieces of at most `size`, giving each one's start and stop."""
-    with loop(let(steps(maximum(index(stop) - start, 0), size))) as step:
-        first = let(start + step * size)
-        yield first, let(minimum(first + size, index(stop)))
 
 
 def scratch_rows(v: Vectors, workspace: Workspace, rows: int, size: Expr, limit: int) -> Array:

@@ -4,12 +4,10 @@ Neighbouring queries share no keys, so each row is on its own, with vectors alon
 Queries, keys and values need a last stride of 1.
 """
 
-from typing import Any
-
 from longattn._spec.signatures import products as signatures
-from longattn._spec.targets import CpuTarget
-from longattn.compiler.cpu.program import Function, index, tasks
+from longattn.compiler.cpu.program import index, tasks
 from longattn.compiler.ir import (
+    Declared,
     Expr,
     branch,
     cast,
@@ -18,51 +16,45 @@ from longattn.compiler.ir import (
     select,
     unravel,
 )
-from longattn.compiler.kernels.products.cpu.panels import vectors_for
+from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.products.slots import padding
 
 
-def scores(name: str, target: CpuTarget, dtype: str) -> Any:
+@generator(signatures.TABLE_SCORES)
+def scores(a: Declared, v: Vectors) -> None:
     """Take one dot product for each filled slot."""
-    v = vectors_for(target, dtype)
-    with Function(name) as function:
-        a = function.declare(signatures.TABLE_SCORES, dtype)
-        with tasks(a.batch * a.length) as task:
-            batch, i = unravel(task, a.length)
-            with loop(a.slots) as slot, loop(a.heads) as head:
-                j, where = let(index(a.table[i, slot])), (batch, i, head, slot)
-                query, key = a.queries.at(batch, i, head), a.keys.at(batch, j, head)
-                branch(
-                    j >= 0,
-                    lambda: v.put(a.out, where, v.dot(query, key, a.size)),
-                    lambda: v.put(a.out, where, cast(a.fill, v.scalar)),
-                )
-    return function.result
+    with tasks(a.batch * a.length) as task:
+        batch, i = unravel(task, a.length)
+        with loop(a.slots) as slot, loop(a.heads) as head:
+            j, where = let(index(a.table[i, slot])), (batch, i, head, slot)
+            query, key = a.queries.at(batch, i, head), a.keys.at(batch, j, head)
+            branch(
+                j >= 0,
+                lambda: v.put(a.out, where, v.dot(query, key, a.size)),
+                lambda: v.put(a.out, where, cast(a.fill, v.scalar)),
+            )
 
 
-def weighted_sum(name: str, target: CpuTarget, dtype: str, columns: int) -> Any:
+@generator(signatures.TABLE_SUM)
+def weighted_sum(a: Declared, v: Vectors, columns: int) -> None:
     """Add up each row's listed terms, `columns` vectors of channels at a time."""
-    v = vectors_for(target, dtype)
-    with Function(name) as function:
-        a = function.declare(signatures.TABLE_SUM, dtype)
-        with tasks(a.batch * a.length * a.heads) as task:
-            batch, i, head = unravel(task, a.length, a.heads)
-            first = let(index(a.pointers[i]))
-            terms = let(index(a.pointers[i + 1]) - first)
-            extra = let(v.splat(padding(a.fill, a.slots - terms, dtype)))
+    with tasks(a.batch * a.length * a.heads) as task:
+        batch, i, head = unravel(task, a.length, a.heads)
+        first = let(index(a.pointers[i]))
+        terms = let(index(a.pointers[i + 1]) - first)
+        extra = let(v.splat(padding(a.fill, a.slots - terms, a.dtype)))
 
-            def weight(_: int, term: Expr) -> Expr:
-                query = select(a.transposed != 0, index(a.sources[first + term]), i)
-                return v.get(a.weights, (batch, query, head, a.term_slots[first + term]))
+        def weight(_: int, term: Expr) -> Expr:
+            query = select(a.transposed != 0, index(a.sources[first + term]), i)
+            return v.get(a.weights, (batch, query, head, a.term_slots[first + term]))
 
-            def add_up(at: Expr, vectors: int, count: Expr | None) -> None:
-                def value(term: Expr, c: int) -> Expr:
-                    where = batch, a.sources[first + term], head, at + c * v.lanes
-                    return v.load(a.values, where, count)
+        def add_up(at: Expr, vectors: int, count: Expr | None) -> None:
+            def value(term: Expr, c: int) -> Expr:
+                where = batch, a.sources[first + term], head, at + c * v.lanes
+                return v.load(a.values, where, count)
 
-                (totals,) = v.product(v.zeros(1, vectors), terms, weight, value)
-                for c, total in enumerate(totals):
-                    v.store(a.out, (batch, i, head, at + c * v.lanes), total + extra, count)
+            (totals,) = v.product(v.zeros(1, vectors), terms, weight, value)
+            for c, total in enumerate(totals):
+                v.store(a.out, (batch, i, head, at + c * v.lanes), total + extra, count)
 
-            v.in_strips(a.size, columns, add_up)
-    return function.result
+        v.in_strips(a.size, columns, add_up)

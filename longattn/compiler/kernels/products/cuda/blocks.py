@@ -5,7 +5,6 @@ followed: it makes NaN of the results that depend on it.
 """
 
 import math
-from typing import Any
 
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
@@ -39,85 +38,81 @@ class _Indices:
         return cu.select(sound, column, 0), sound
 
 
-def product(name: str, dtype: str, rows: int, columns: int) -> Any:
+@cu.generator(signatures.BLOCK_PRODUCT)
+def product(kernel: cu.Definition, a: Declared, rows: int, columns: int) -> None:
     """Compute `rows` inputs by `columns` outputs of one block row.
 
     The row's blocks count as one long row of terms, so that narrow blocks waste nothing.
     """
-    with cu.Definition(name) as kernel:
-        a = kernel.declare(signatures.BLOCK_PRODUCT, dtype)
-        indices, length, height, width = _Indices(a), a.length, a.height, a.width
-        grid = indices.block_rows, cu.ceil_div(height, columns)
-        tiles = cu.ceil_div(length, rows) * grid[0] * grid[1]
-        index, thread = kernel.launch(tiles, threads_for(rows, columns))
-        group, block_row, piece = unravel(index, *grid)
-        first, top = cu.let(group * rows), cu.let(piece * columns)
-        block_columns = cu.let(cu.div(a.inputs, width))
-        begin, end, sound = indices.blocks_of(block_row)
-        tile = ProductTile(thread, rows, columns, dtype)
+    indices, length, height, width = _Indices(a), a.length, a.height, a.width
+    grid = indices.block_rows, cu.ceil_div(height, columns)
+    tiles = cu.ceil_div(length, rows) * grid[0] * grid[1]
+    index, thread = kernel.launch(tiles, threads_for(rows, columns))
+    group, block_row, piece = unravel(index, *grid)
+    first, top = cu.let(group * rows), cu.let(piece * columns)
+    block_columns = cu.let(cu.div(a.inputs, width))
+    begin, end, sound = indices.blocks_of(block_row)
+    tile = ProductTile(thread, rows, columns, a.dtype)
 
-        with cu.when(sound), cu.loop(begin * width, end * width, DEPTH, unroll=1) as start:
-            # A block is whole warps, so each thread stages the same term of every line.
-            block, at = unravel(start + cu.mod(thread, DEPTH), width)
+    with cu.when(sound), cu.loop(begin * width, end * width, DEPTH, unroll=1) as start:
+        # A block is whole warps, so each thread stages the same term of every line.
+        block, at = unravel(start + cu.mod(thread, DEPTH), width)
 
-            def read_input(r: Expr) -> Expr:
-                column, known = indices.column_of(block, block_columns)
-                return cu.select(known, a.x[first + r, column * width + at], math.nan)
+        def read_input(r: Expr) -> Expr:
+            column, known = indices.column_of(block, block_columns)
+            return cu.select(known, a.x[first + r, column * width + at], math.nan)
 
-            tile.stage_left(
-                lambda r, _: (cu.all_of(first + r < length, block < end), lambda: read_input(r))
+        tile.stage_left(
+            lambda r, _: (cu.all_of(first + r < length, block < end), lambda: read_input(r))
+        )
+        tile.stage_right(
+            lambda c, _: (
+                cu.all_of(top + c < height, block < end),
+                lambda: a.blocks[block, top + c, at],
             )
-            tile.stage_right(
-                lambda c, _: (
-                    cu.all_of(top + c < height, block < end),
-                    lambda: a.blocks[block, top + c, at],
-                )
-            )
-            tile.accumulate()
+        )
+        tile.accumulate()
 
-        with (
-            tile.drain() as (r, c, total),
-            cu.when(cu.all_of(first + r < length, top + c < height)),
-        ):
-            output = cu.let(block_row * height + top + c)
-            result = cu.Variable(cu.select(sound, total, math.nan))
-            with cu.when(given(a.bias)):
-                result.value += a.bias[output]
-            a.out[first + r, output] = result.value
-    return kernel.function
+    with (
+        tile.drain() as (r, c, total),
+        cu.when(cu.all_of(first + r < length, top + c < height)),
+    ):
+        output = cu.let(block_row * height + top + c)
+        result = cu.Variable(cu.select(sound, total, math.nan))
+        with cu.when(given(a.bias)):
+            result.value += a.bias[output]
+        a.out[first + r, output] = result.value
 
 
-def outer_product(name: str, dtype: str, rows: int, columns: int) -> Any:
+@cu.generator(signatures.BLOCK_OUTER_PRODUCT)
+def outer_product(kernel: cu.Definition, a: Declared, rows: int, columns: int) -> None:
     """Compute `rows` by `columns` of one stored block of `y @ x.T`, given as transposed views."""
-    with cu.Definition(name) as kernel:
-        a = kernel.declare(signatures.BLOCK_OUTER_PRODUCT, dtype)
-        indices, length, height, width = _Indices(a), a.length, a.height, a.width
-        grid = cu.ceil_div(height, rows), cu.ceil_div(width, columns)
-        index, thread = kernel.launch(a.count * grid[0] * grid[1], threads_for(rows, columns))
-        block, down, across = unravel(index, *grid)
-        top, side = cu.let(down * rows), cu.let(across * columns)
-        block_row = indices.row_of(block)
-        *_, sound = indices.blocks_of(block_row)
-        column, known = indices.column_of(block, cu.div(a.inputs, width))
-        tile = ProductTile(thread, rows, columns, dtype)
+    indices, length, height, width = _Indices(a), a.length, a.height, a.width
+    grid = cu.ceil_div(height, rows), cu.ceil_div(width, columns)
+    index, thread = kernel.launch(a.count * grid[0] * grid[1], threads_for(rows, columns))
+    block, down, across = unravel(index, *grid)
+    top, side = cu.let(down * rows), cu.let(across * columns)
+    block_row = indices.row_of(block)
+    *_, sound = indices.blocks_of(block_row)
+    column, known = indices.column_of(block, cu.div(a.inputs, width))
+    tile = ProductTile(thread, rows, columns, a.dtype)
 
-        with cu.loop(cu.const(0, "int64"), length, DEPTH, unroll=1) as start:
-            tile.stage_left(
-                lambda r, t: (
-                    cu.all_of(start + t < length, top + r < height),
-                    lambda: a.y[block_row * height + top + r, start + t],
-                ),
-                terms_adjacent=False,
-            )
-            tile.stage_right(
-                lambda c, t: (
-                    cu.all_of(start + t < length, side + c < width),
-                    lambda: a.x[column * width + side + c, start + t],
-                ),
-                terms_adjacent=False,
-            )
-            tile.accumulate()
+    with cu.loop(cu.const(0, "int64"), length, DEPTH, unroll=1) as start:
+        tile.stage_left(
+            lambda r, t: (
+                cu.all_of(start + t < length, top + r < height),
+                lambda: a.y[block_row * height + top + r, start + t],
+            ),
+            terms_adjacent=False,
+        )
+        tile.stage_right(
+            lambda c, t: (
+                cu.all_of(start + t < length, side + c < width),
+                lambda: a.x[column * width + side + c, start + t],
+            ),
+            terms_adjacent=False,
+        )
+        tile.accumulate()
 
-        with tile.drain() as (r, c, total), cu.when(cu.all_of(top + r < height, side + c < width)):
-            a.out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)
-    return kernel.function
+    with tile.drain() as (r, c, total), cu.when(cu.all_of(top + r < height, side + c < width)):
+        a.out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)

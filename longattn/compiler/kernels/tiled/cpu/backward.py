@@ -6,53 +6,43 @@ over portions that touch different keys, in phases whose order is fixed: no atom
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from longattn._spec.signatures.attention import CPU_TILED_BACKWARD
-from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace, tasks
-from longattn.compiler.ir import Expr, branch, let, loop, steps, when
-from longattn.compiler.isa.cpu_cores import cores_for
-from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.cpu.program import Array, Workspace, tasks
+from longattn.compiler.ir import Declared, Expr, branch, let, loop, steps, when
+from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
 from longattn.compiler.kernels.tiled.cpu.sweep import Sweep
 from longattn.compiler.kernels.tiled.lines import Lines
 
 
-def generate(
-    name: str, target: CpuTarget, dtype: str, widest: int, chunk: int, block: int, **tile: int
-) -> Any:
+@generator(CPU_TILED_BACKWARD)
+def generate(a: Declared, v: Vectors, **tile: int) -> None:
     """Return the kernel for one phase."""
-    cores = cores_for(target, tile["rows"], tile["vectors"], widest)
-    with Function(name) as function:
-        tiling = Tiling(
-            CpuScoring(function, CPU_TILED_BACKWARD, dtype, cores.v, widest), cores, chunk, block
-        )
-        cores.declare()
-        a, v, group = tiling.scoring.a, cores.v, tiling.scoring.group
+    tiling = Tiling(a, v, **tile)
+    group = tiling.scoring.group
 
-        with tasks(a.batch * a.key_heads * a.count) as task:
-            batch, key_head, portion = ir.unravel(task, a.key_heads, a.count)
-            begin, end, key_begin, key_end, clear_begin, clear_end, fresh = (
-                let(a.portions[portion, field]) for field in range(7)
-            )
-            space = Workspace()
-            for grad in (a.grad_key, a.grad_value):
-                with loop(clear_begin, clear_end) as key:
-                    v.write_row(grad.at(batch, key_head, key), lambda d: v.splat(0))
-            with loop(ir.div(group, a.fold)) as unit:
-                head = batch, let(key_head * group + unit * a.fold)
-                lines = Lines(a, a.block_size, tiling.scoring.dilation(head[1]), begin, end)
-                with loop(lines.count) as number:
-                    line = lines.line(batch, number, whole=False)
-                    with loop(steps(line.count * a.fold, tiling.longest)) as part:
-                        first = let(part * tiling.longest)
-                        own = first, let(ir.minimum(line.count * a.fold - first, tiling.longest))
-                        stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
-                        _Backward(stretch, portion, fresh != 0).run()
-    return function.result
+    with tasks(a.batch * a.key_heads * a.count) as task:
+        batch, key_head, portion = ir.unravel(task, a.key_heads, a.count)
+        begin, end, key_begin, key_end, clear_begin, clear_end, fresh = (
+            let(a.portions[portion, field]) for field in range(7)
+        )
+        space = Workspace()
+        for grad in (a.grad_key, a.grad_value):
+            with loop(clear_begin, clear_end) as key:
+                v.write_row(grad.at(batch, key_head, key), lambda d: v.splat(0))
+        with loop(ir.div(group, a.fold)) as unit:
+            head = batch, let(key_head * group + unit * a.fold)
+            lines = Lines(a, a.block_size, tiling.scoring.dilation(head[1]), begin, end)
+            with loop(lines.count) as number:
+                line = lines.line(batch, number, whole=False)
+                with loop(steps(line.count * a.fold, tiling.longest)) as part:
+                    first = let(part * tiling.longest)
+                    own = first, let(ir.minimum(line.count * a.fold - first, tiling.longest))
+                    stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
+                    _Backward(stretch, portion, fresh != 0).run()
 
 
 class _Backward(Sweep):

@@ -2,40 +2,30 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from longattn._spec.signatures.attention import CPU_TILED_FORWARD
-from longattn._spec.targets import CpuTarget
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Function, Workspace
-from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps, when
-from longattn.compiler.isa.cpu_cores import cores_for
-from longattn.compiler.kernels.cpu_scoring import CpuScoring
+from longattn.compiler.cpu.program import Array, Workspace
+from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, minimum, steps, when
+from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.cpu_shares import Share, share_out
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
 from longattn.compiler.kernels.tiled.cpu.sweep import Sweep
 
 
-def generate(
-    name: str, target: CpuTarget, dtype: str, widest: int, chunk: int, block: int, **tile: int
-) -> Any:
+@generator(CPU_TILED_FORWARD)
+def generate(a: Declared, v: Vectors, **tile: int) -> None:
     """Give each task one stretch."""
-    cores = cores_for(target, tile["rows"], tile["vectors"], widest)
-    with Function(name) as function:
-        tiling = Tiling(
-            CpuScoring(function, CPU_TILED_FORWARD, dtype, cores.v, widest), cores, chunk, block
-        )
-        cores.declare()
-        a = tiling.scoring.a
-        size = let(minimum(steps(a.share_rows, cores.width) * cores.width, tiling.longest))
+    tiling = Tiling(a, v, **tile)
+    width = tiling.cores.width
+    size = let(minimum(steps(a.share_rows, width) * width, tiling.longest))
 
-        def attend(share: Share) -> None:
-            head, rows = (share.batch, share.head), (share.skipped, share.count)
-            _Forward(Stretch(tiling, Workspace(), head, share.line, rows, (0, a.keys)), share).run()
+    def attend(share: Share) -> None:
+        head, rows = (share.batch, share.head), (share.skipped, share.count)
+        _Forward(Stretch(tiling, Workspace(), head, share.line, rows, (0, a.keys)), share).run()
 
-        share_out(tiling.scoring, a.block_size, size, attend)
-    return function.result
+    share_out(tiling.scoring, a.block_size, size, attend)
 
 
 class _Forward(Sweep):

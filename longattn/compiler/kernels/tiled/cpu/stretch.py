@@ -1,14 +1,14 @@
 """The rows of one task of tiled attention, and which keys each tile of them may see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Workspace, index
-from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, when
-from longattn.compiler.isa.vector_cores import VectorCores
+from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, minimum, when
+from longattn.compiler.isa.cpu_cores import cores_for
+from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
 from longattn.compiler.kernels.tiled.lines import Line
 from longattn.compiler.scoring import NOWHERE, Bounds
@@ -16,7 +16,6 @@ from longattn.compiler.scoring import NOWHERE, Bounds
 HEAD, QUERY, CELLS = 3, 4, 5  # What is known of a row, after its bounds. Its cells take two.
 
 
-@dataclass(frozen=True)
 class Tiling:
     """What a kernel is built from.
 
@@ -24,10 +23,12 @@ class Tiling:
     as chunks and splits then start at a stretch's first key.
     """
 
-    scoring: CpuScoring
-    cores: VectorCores
-    chunk: int  # Keys in scratch at a time.
-    longest: int  # The most rows per task.
+    def __init__(
+        self, a: Declared, v: Vectors, widest: int, rows: int, vectors: int, chunk: int, block: int
+    ) -> None:
+        self.scoring, self.cores = CpuScoring(a, v, widest), cores_for(v, rows, vectors, widest)
+        self.chunk, self.longest = chunk, block  # Keys in scratch at a time, and rows per task.
+        self.cores.declare()
 
 
 class Stretch:

@@ -13,6 +13,7 @@ from longattn._spec.signatures import attention as signatures
 from longattn.compiler import scoring
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
 from longattn.compiler.isa.warp_cores import THREADS
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
@@ -20,72 +21,61 @@ from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Product, Stat
 from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
 
-def statistics(name: str, dtype: str) -> Any:
+@cu.generator(signatures.CUDA_TILED_STATISTICS)
+def statistics(kernel: cu.Definition, a: Declared) -> None:
     """Write what `Statistics` reads, for each query."""
-    team, grain = 8, GRAIN_BYTES // cu.ITEM_BYTES[dtype]
-    with cu.Definition(name) as kernel:
-        a = kernel.declare(signatures.CUDA_TILED_STATISTICS, dtype)
-        tiles = cu.ceil_div(a.queries, THREADS // team)
-        block, thread = kernel.launch(a.batch * a.heads * tiles, THREADS)
+    team, grain = 8, GRAIN_BYTES // cu.ITEM_BYTES[a.dtype]
+    tiles = cu.ceil_div(a.queries, THREADS // team)
+    block, thread = kernel.launch(a.batch * a.heads * tiles, THREADS)
 
-        batch, head, tile = cu.unravel(block, a.heads, tiles)
-        position = cu.let(tile * (THREADS // team) + cu.div(thread, team))
-        where, real, total = (batch, head, position), position < a.queries, cu.Variable(0.0)
-        first, end = cu.mod(thread, team) * grain, cu.cast(a.value_size, "int32")
-        with cu.when(real), cu.loop(first, end, team * grain) as column:
-            rows = (x.at(*where).words(column).load_vector(0, 4) for x in (a.out, a.grad_out))
-            for x, y in zip(*(cu.unpack(words, dtype) for words in rows), strict=True):
-                total.value += x * y
-        dot = cu.warp_sum(total.value, team)
-        with cu.when(cu.all_of(real, first == 0)):
-            off, delta = cu.let(scoring.is_off(a.lse[where])), scoring.delta(a, where, dot)
-            values = cu.select(off, OFF, a.lse[where]), cu.select(off, 0, delta)
-            a.statistics.store_vector((*where, 0), values)
-    return kernel.function
+    batch, head, tile = cu.unravel(block, a.heads, tiles)
+    position = cu.let(tile * (THREADS // team) + cu.div(thread, team))
+    where, real, total = (batch, head, position), position < a.queries, cu.Variable(0.0)
+    first, end = cu.mod(thread, team) * grain, cu.cast(a.value_size, "int32")
+    with cu.when(real), cu.loop(first, end, team * grain) as column:
+        rows = (x.at(*where).words(column).load_vector(0, 4) for x in (a.out, a.grad_out))
+        for x, y in zip(*(cu.unpack(words, a.dtype) for words in rows), strict=True):
+            total.value += x * y
+    dot = cu.warp_sum(total.value, team)
+    with cu.when(cu.all_of(real, first == 0)):
+        off, delta = cu.let(scoring.is_off(a.lse[where])), scoring.delta(a, where, dot)
+        values = cu.select(off, OFF, a.lse[where]), cu.select(off, 0, delta)
+        a.statistics.store_vector((*where, 0), values)
 
 
-def query(name: str, dtype: str, size: int, **tile: Any) -> Any:
+@cu.generator(signatures.CUDA_TILED_BACKWARD_QUERY)
+def query(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     """Write `grad_query`."""
-    with cu.Definition(name) as kernel:
-        s = scoring.Scoring(
-            kernel.declare(signatures.CUDA_TILED_BACKWARD_QUERY, dtype), scalars.for_inputs(dtype)
-        )
-        block = ThreadBlock(kernel, s, size, [s.a.grad_query], [0], queries=Statistics, **tile)
-        known, sums = _of_rows(block), block.cores.accumulator(size)
-        large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
-        with block.visits() as (visit, products):
-            step = _Gradients(block, visit, products, known)
-            step.run(large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
-        block.store_gradient(sums, s.a.scale, 0, s.a.grad_query, s.a.split_sums)
-    return kernel.function
+    block = ThreadBlock(kernel, a, size, [a.grad_query], [0], queries=Statistics, **tile)
+    known, sums = _of_rows(block), block.cores.accumulator(size)
+    large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
+    with block.visits() as (visit, products):
+        step = _Gradients(block, visit, products, known)
+        step.run(large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
+    block.store_gradient(sums, a.scale, 0, a.grad_query, a.split_sums)
 
 
-def key(name: str, dtype: str, size: int, **tile: Any) -> Any:
+@cu.generator(signatures.CUDA_TILED_BACKWARD_KEY)
+def key(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     """Write `grad_key` and `grad_value`. Each of their heads sums over some query heads.
 
     Where two full rows of sums would not fit in registers, two blocks take half of them each.
     """
-    width = min(size, 128) if dtype in cu.PTX_HALVES else size
-    with cu.Definition(name) as kernel:
-        s = scoring.Scoring(
-            a := kernel.declare(signatures.CUDA_TILED_BACKWARD_KEY, dtype),
-            scalars.for_inputs(dtype),
-        )
-        tile |= {"queries": Statistics, "owns_keys": True, "width": width}
-        block = ThreadBlock(kernel, s, size, [a.grad_key, a.grad_value], [0, 1], **tile)
-        key_sums, value_sums = (block.cores.accumulator(width) for _ in range(2))
-        with block.visits() as (visit, products):
+    width = min(size, 128) if a.dtype in cu.PTX_HALVES else size
+    tile |= {"queries": Statistics, "owns_keys": True, "width": width}
+    block = ThreadBlock(kernel, a, size, [a.grad_key, a.grad_value], [0, 1], **tile)
+    key_sums, value_sums = (block.cores.accumulator(width) for _ in range(2))
+    with block.visits() as (visit, products):
 
-            def accumulate(weights: Array, grads: Array) -> None:
-                block.accumulate(value_sums, weights, visit, 1)
-                block.accumulate(key_sums, grads, visit, 0)
+        def accumulate(weights: Array, grads: Array) -> None:
+            block.accumulate(value_sums, weights, visit, 1)
+            block.accumulate(key_sums, grads, visit, 0)
 
-            large = immoderate(block.cores.thread_columns, lambda c: visit.extra(Statistics.LSE, c))
-            step = _Gradients(block, visit, products, lambda field, r, c: visit.extra(field, c))
-            step.run(large, accumulate)
-        block.store_gradient(key_sums, a.scale, 0, a.grad_key, a.split_sums)
-        block.store_gradient(value_sums, a.boost, 1, a.grad_value, a.split_value_sums)
-    return kernel.function
+        large = immoderate(block.cores.thread_columns, lambda c: visit.extra(Statistics.LSE, c))
+        step = _Gradients(block, visit, products, lambda field, r, c: visit.extra(field, c))
+        step.run(large, accumulate)
+    block.store_gradient(key_sums, a.scale, 0, a.grad_key, a.split_sums)
+    block.store_gradient(value_sums, a.boost, 1, a.grad_value, a.split_value_sums)
 
 
 class _Wave(Statistics):
@@ -96,22 +86,19 @@ class _Wave(Statistics):
         return cu.all_of(position >= a.first_query, position - a.first_query < a.bias_rows)
 
 
-def bias(name: str, dtype: str, **tile: Any) -> Any:
+@cu.generator(signatures.CUDA_TILED_BACKWARD_BIAS)
+def bias(kernel: cu.Definition, a: Declared, **tile: Any) -> None:
     """Add to `grad_bias`, for a head of any size."""
-    with cu.Definition(name) as kernel:
-        a = kernel.declare(signatures.CUDA_TILED_BACKWARD_BIAS, dtype)
-        s = scoring.Scoring(a, scalars.for_inputs(dtype))
-        block = ThreadBlock(kernel, s, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
-        known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
-        with block.visits() as (visit, products):
-            _, grads = _Gradients(block, visit, products, known).general(sloped=False)
-            with visit.queries() as (query, keys):
-                own, row = scoring.Bias(s, query), (*query[:2], query[2] - a.first_query)
-                with keys() as (cell, key):
-                    counts = cu.all_of(cu.negate(block.rows.idle(cell[0])), grads[cell] != 0)
-                    with cu.when(counts):
-                        a.grad_bias[(*row, own.index(key, member))] += grads[cell] * own.factor(key)
-    return kernel.function
+    block = ThreadBlock(kernel, a, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
+    known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
+    with block.visits() as (visit, products):
+        _, grads = _Gradients(block, visit, products, known).general(sloped=False)
+        with visit.queries() as (query, keys):
+            own, row = scoring.Bias(block.scoring, query), (*query[:2], query[2] - a.first_query)
+            with keys() as (cell, key):
+                counts = cu.all_of(cu.negate(block.rows.idle(cell[0])), grads[cell] != 0)
+                with cu.when(counts):
+                    a.grad_bias[(*row, own.index(key, member))] += grads[cell] * own.factor(key)
 
 
 def _of_rows(block: ThreadBlock) -> Callable[[int, Expr, Expr], Expr]:

@@ -12,6 +12,7 @@ from longattn._spec.signatures.attention import CUDA_TILED_FORWARD
 from longattn.compiler import scoring
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
 from longattn.compiler.kernels.tiled.cuda.own_rows import SPLIT
@@ -23,28 +24,26 @@ _SLACK = 4.0
 _VALUES = 1  # After the keys.
 
 
-def generate(name: str, dtype: str, size: int, **tile: Any) -> Any:
+@cu.generator(CUDA_TILED_FORWARD)
+def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     """Take an online softmax over the tiles of keys."""
-    with cu.Definition(name) as kernel:
-        s = scoring.Scoring(kernel.declare(CUDA_TILED_FORWARD, dtype), scalars.for_inputs(dtype))
-        block = ThreadBlock(kernel, s, size, [s.a.out], [_VALUES], **tile)
-        cores, softmax = block.cores, _OnlineSoftmax(block)
-        with block.visits() as (visit, (multiply,)):
-            weights = multiply(visit)
-            factor = _make_increasing(block, visit, weights)
-            visit.hide([weights], -math.inf)
-            softmax.raise_maximum(weights, factor)
+    block = ThreadBlock(kernel, a, size, [a.out], [_VALUES], **tile)
+    cores, softmax = block.cores, _OnlineSoftmax(block)
+    with block.visits() as (visit, (multiply,)):
+        weights = multiply(visit)
+        factor = _make_increasing(block, visit, weights)
+        visit.hide([weights], -math.inf)
+        softmax.raise_maximum(weights, factor)
 
-            def weigh_values(plain: bool) -> None:
-                kept = None if plain else visit.kept()
-                softmax.weigh(weights, factor, fused=plain)
-                drop(cores, weights, kept)
-                block.accumulate(softmax.sums, weights, visit, _VALUES)
+        def weigh_values(plain: bool) -> None:
+            kept = None if plain else visit.kept()
+            softmax.weigh(weights, factor, fused=plain)
+            drop(cores, weights, kept)
+            block.accumulate(softmax.sums, weights, visit, _VALUES)
 
-            large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-            choose_path(cores, [s.dropping, large], weigh_values)
-        softmax.finish()
-    return kernel.function
+        large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
+        choose_path(cores, [block.scoring.dropping, large], weigh_values)
+    softmax.finish()
 
 
 def _make_increasing(block: ThreadBlock, visit: Visit, scores: Array) -> Expr:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
+from longattn.compiler.ir import Declared
+from longattn.compiler.isa import scalars
 from longattn.compiler.isa.warp_cores import THREADS, Place, Rows, cores_for
 from longattn.compiler.kernels.tiled.cuda.grid import Grid
 from longattn.compiler.kernels.tiled.cuda.own_rows import BATCH, HEAD, OwnRows, Side
@@ -59,7 +61,7 @@ class ThreadBlock:
     def __init__(
         self,
         kernel: cu.Definition,
-        scoring: Scoring,
+        a: Declared,
         size: int,
         results: Sequence[Array],
         summed: Sequence[int],
@@ -74,7 +76,7 @@ class ThreadBlock:
         hold: int = 0,
     ) -> None:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
-        self.scoring, a, self.width = scoring, scoring.a, width or size
+        self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         self._queries, self._owns_keys, self._hold = queries, owns_keys, bool(hold)
         self._wide, self._staged = wide, summed if wide else range(2)
         widest = [cu.cast(x.shape[3], "int32") for x in results] or [1]
@@ -86,7 +88,7 @@ class ThreadBlock:
         most = cu.ceil_div(grid.most_rows, rows), a.spread * cu.ceil_div(grid.split_rows, rows)
         share, number, thread = grid.launch(cu.maximum(*most) * parts, THREADS, resident)
 
-        self.cores = cores = cores_for(a.query.dtype, size, rows, columns, thread)
+        self.cores = cores = cores_for(a.dtype, size, rows, columns, thread)
         owned = 1 if wide else len(self._tensors(owns_keys))
         arrays = cu.dynamic_shared(
             *[((rows * cores.pitch,), cores.dtype)] * owned,
