@@ -133,9 +133,9 @@ def repeat_while(condition: Expr) -> Any:
 
 
 @contextlib.contextmanager
-def when(condition: Expr) -> Iterator[None]:
-    """Run the block if the condition holds."""
-    with current().testing(condition), T.Then():
+def when(condition: Expr, *more: Expr) -> Iterator[None]:
+    """Run the block if all conditions hold."""
+    with current().testing(all_of(condition, *more) if more else condition), T.Then():
         yield
 
 

@@ -76,6 +76,14 @@ def score_gradient(weight: Expr, grad_weight: Expr, delta: Expr) -> Expr:
     return weight * (grad_weight - delta)
 
 
+def differentiate(
+    m: Arithmetic, score: Expr, grad_weight: Expr, lse: Expr, delta: Expr, kept: Expr
+) -> tuple[Expr, Expr]:
+    """Return a weight after dropout, which multiplies by `kept`, and its score's gradient."""
+    weight = final_weight(m, score, lse)
+    return weight * kept, let(score_gradient(weight, let(grad_weight * kept), delta))
+
+
 def is_off(lse: Expr) -> Expr:
     """Tell whether a query sees no key or was switched off. Its inputs must not be used."""
     return ir.any_of(ir.equal(lse, math.inf), ir.equal(lse, -math.inf))
@@ -305,10 +313,10 @@ class Scoring:
         def narrow(first: Expr, last: Expr) -> None:
             low.value, high.value = ir.maximum(low.value, first), ir.minimum(high.value, last)
 
-        with when(ir.all_of(self.boxed, token >= 0)):
+        with when(self.boxed, token >= 0):
             box = self.of_head(boxes, batch, head).at(token, lap)
             narrow(box[LOW], box[HIGH])
-        with when(ir.all_of(self.packed, token >= 0)):
+        with when(self.packed, token >= 0):
             segment = segments.at(batch, token)
             label.value = segment[LABEL]
             narrow(segment[FIRST], segment[END] - 1)

@@ -54,8 +54,8 @@ class PackedCores(VectorCores, ABC):
     def to_terms(self, target: Array, rows: Array, count: Expr, size: Expr) -> None:
         """The units of `depth` rows take the place of the first half of them."""
         v = self.v
-        with loop(steps(count, self.depth)) as unit, loop(steps(size, v.lanes)) as step:
-            first, column = let(unit * self.depth), let(step * v.lanes)
+        with loop(steps(count, self.depth)) as unit, v.each(size) as column:
+            first = let(unit * self.depth)
             each = [v.load(rows, (first + n, column)) for n in range(self.depth)]
             words = [self._words(*each[n : n + 2]) for n in range(0, self.depth, 2)]
             for n, vector in enumerate(self._zip(words)):

@@ -157,10 +157,7 @@ class VectorCores:
             with loop(steps(span.count, self.height)) as group:
                 t = let(group * self.height)
                 factors, target = weights.moved(t), sums.moved(t, column)
-                start = [
-                    [v.load(target, (r, c * v.lanes)) for c in range(vectors)]
-                    for r in range(self.height)
-                ]
+                start = v.load_tile(target, self.height, vectors)
                 begin = select(t >= span.early_end, index(middle), 0)
                 end = select(t + self.height <= span.late_begin, minimum(live, middle), live)
                 v.store_tile(target, self._product((begin, end), Operand(factors), source, start))

@@ -1,8 +1,9 @@
 """Vector arithmetic for one instruction set."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -97,6 +98,12 @@ class Vectors:
         else:
             T.evaluate(T.masked_store(array.flat, value, span, self._first(count)))
 
+    @contextlib.contextmanager
+    def each(self, count: Expr) -> Iterator[Expr]:
+        """Loop over the first element of each vector that it takes to cover `count`."""
+        with loop(steps(count, self.lanes)) as step:
+            yield let(step * self.lanes)
+
     def along(self, size: Expr, body: Callable[[Expr, Expr | None], None]) -> None:
         """Cover a row: `body(column, None)` per whole vector, then `body(column, count)`."""
         whole = let(T.truncdiv(size, self.lanes))
@@ -119,13 +126,13 @@ class Vectors:
             )
 
     def in_strips(
-        self, size: Expr, group: int, strip: Callable[[Expr, int, Expr | None], None]
+        self, size: Expr, group: int, strip: Callable[[list[Expr], Expr | None], None]
     ) -> None:
-        """Cover a row with `strip(first column, vectors, lanes if not all)`."""
-        whole = let(T.truncdiv(size, self.lanes))
-        self.in_groups(whole, group, lambda column, vectors: strip(column, vectors, None))
-        with when(whole * self.lanes < size):
-            strip(let(whole * self.lanes), 1, let(size - whole * self.lanes))
+        """Cover a row with `strip(first column of each vector, lanes if not all)`."""
+        whole, lanes = let(T.truncdiv(size, self.lanes)), self.lanes
+        self.in_groups(whole, group, lambda at, n: strip([at + c * lanes for c in range(n)], None))
+        with when(whole * lanes < size):
+            strip([let(whole * lanes)], let(size - whole * lanes))
 
     def read_row(self, scratch: Array, row: Array) -> None:
         """Copy a tensor's row, of any stride, into scratch. Zeros fill the last vector."""
@@ -145,8 +152,8 @@ class Vectors:
 
     def fill_row(self, scratch: Array, size: Expr, value: Expr = 0) -> None:
         """Set the whole vectors that cover the first `size` elements in memory."""
-        with loop(steps(size, self.lanes)) as step:
-            self.store(scratch, step * self.lanes, self.splat(value, compute_type(scratch.dtype)))
+        with self.each(size) as at:
+            self.store(scratch, at, self.splat(value, compute_type(scratch.dtype)))
 
     def product(
         self,
@@ -173,6 +180,29 @@ class Vectors:
                     sums[r, c] = (fma or self.fma)(factor, vectors[c], sums[r, c])
         return [[let(sums[r, c]) for c in columns] for r in rows]
 
+    def accumulate(
+        self,
+        sums: Sequence[Array],
+        columns: Sequence[Expr],
+        *terms: Any,
+        decays: Sequence[Expr] = (),
+    ) -> None:
+        """Add the `product` of some `terms` to some vectors of each row of `sums`.
+
+        With `decays`, the terms are summed on their own and then added to the decayed rows, which
+        keeps small terms after a dominant one. Without, they are added one by one.
+        """
+        start = [[self.load(row, at) for at in columns] for row in sums]
+        results = self.product(self.zeros(len(sums), len(columns)) if decays else start, *terms)
+        for r, row in enumerate(sums):
+            for at, old, new in zip(columns, start[r], results[r], strict=True):
+                self.store(row, at, self.fma(old, decays[r], new) if decays else new)
+
+    def load_tile(self, source: Array, rows: int, vectors: int) -> list[list[Expr]]:
+        """Return a start for `product` from the origin of a matrix."""
+        columns = range(0, vectors * self.lanes, self.lanes)
+        return [[self.load(source, (r, c)) for c in columns] for r in range(rows)]
+
     def store_tile(self, target: Array, vectors: Sequence[Sequence[Expr]]) -> None:
         """Write rows of vectors, as `product` returns them, at the origin of a matrix."""
         for r, row in enumerate(vectors):
@@ -183,13 +213,13 @@ class Vectors:
         self, target: Array, source: Array, rows: Expr, columns: Expr, factor: Expr = None
     ) -> None:
         """Write the transpose of scratch matrix `source`, in whole squares, times `factor`."""
-        with loop(steps(rows, self.lanes)) as i, loop(steps(columns, self.lanes)) as j:
-            origin = source.moved(i * self.lanes, j * self.lanes)
+        with self.each(rows) as i, self.each(columns) as j:
+            origin = source.moved(i, j)
             square = [self.load(origin, (r, 0)) for r in range(self.lanes)]
             if factor is not None:
                 square = [row * self.splat(factor) for row in square]
             square = [[row] for row in self.transpose(square)]
-            self.store_tile(target.moved(j * self.lanes, i * self.lanes), square)
+            self.store_tile(target.moved(j, i), square)
 
     def zeros(self, rows: int, columns: int) -> list[list[Expr]]:
         """Return a start for `product`."""
@@ -262,6 +292,12 @@ class Vectors:
             pairs = [self._exchange(values[n], values[n + half], half) for n in range(half)]
             values = [let(low + high) for low, high in pairs]
         return values[0]
+
+    def sum_rows(self, totals: Array, vectors: Array, count: Expr) -> None:
+        """Add up each of `count` rows of one vector. This runs on to the end of a vector."""
+        with self.each(count) as t:
+            rows = [self.load(vectors, (t + n, 0)) for n in range(self.lanes)]
+            self.store(totals, t, self.sums(rows))
 
     def transpose(self, values: Sequence[Expr]) -> list[Expr]:
         """Transpose a square of one vector per lane."""

@@ -105,7 +105,7 @@ class Cores(ABC):
         with cu.each(self.thread_rows, width // self.lanes // self.run) as (r, n):
             place = Place(*map(cu.let, places(self.row(r))))
             column = cu.let((n * self.lanes + self._member) * self.run)
-            with cu.when(cu.all_of(place.position >= 0, column < size)):
+            with cu.when(place.position >= 0, column < size):
                 yield [(r, n * self.run + i) for i in range(self.run)], place, column
 
     def copy(self, count: int, places: Places, *pairs: tuple[Array, Rows]) -> None:
@@ -250,7 +250,7 @@ class TensorCores(Cores):
             row = cu.let(self.first_row + turn * at_once + cu.div(self.lane, self.team), "row")
             target = Place(*map(cu.let, places(row)))
             column = cu.let((i * self.team + grain) * self.grain)
-            with cu.when(cu.all_of(target.position >= 0, column < out.size)):
+            with cu.when(target.position >= 0, column < out.size):
                 bits = own.words(self.offset(row, grain, i * self.team)).load_vector(0, 4)
                 out.at(target, column).words(0).store_vector(0, bits)
 

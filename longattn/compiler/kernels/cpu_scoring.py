@@ -1,17 +1,16 @@
-"""What the CPU's attention kernels share: how they start, and how a query's results leave."""
+"""What the CPU's attention kernels share: a softmax along rows, and how results leave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from longattn._spec.limits import MAX_HEAD_SIZE
 from longattn._spec.signatures.attention import TOP, TOTAL
-from longattn.compiler import ir
+from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Declared, Expr, Variable, let
 from longattn.compiler.isa.vectors import Vectors
-from longattn.compiler.scoring import Scoring
 
 
-class CpuScoring(Scoring):
+class CpuScoring(scoring.Scoring):
     """Guards a kernel's scratch arrays, which hold heads up to the `widest`."""
 
     def __init__(self, a: Declared, v: Vectors, widest: int = MAX_HEAD_SIZE) -> None:
@@ -28,6 +27,33 @@ class CpuScoring(Scoring):
         """Return where a query's gradients of the bias go: to its own row, or to a task's."""
         total = self.a.grad_bias
         return total.at(*query[:2], ir.select(total.shape[2] == self.a.queries, query[2], shared))
+
+    def update_softmax(
+        self,
+        row: Array,
+        count: Expr,
+        score: Callable[[Expr], Expr],
+        softmax: Array,
+        queries: int = 1,
+    ) -> Expr:
+        """Fill a row with weights, given `score(first element)`, and return the sums' decay.
+
+        The lanes take turns among so many `queries`. `softmax` is a vector of tops, and one whose
+        lanes add up to the totals.
+        """
+        v = self.v
+        old = let(v.load(softmax, (TOP, 0)))
+        highest, total = Variable(old), Variable(v.splat(0))
+        with v.each(count) as t:
+            v.store(row, t, scores := score(t))
+            highest.value = ir.maximum(scores, highest.value)
+        top = v.fold(highest.value, ir.maximum, queries)
+        decay = scoring.decay(v, old, top)
+        with v.each(count) as t:
+            v.store(row, t, weights := scoring.weight(v, v.load(row, t), top))
+            total.value += weights
+        v.store_tile(softmax, [[top], [v.fma(v.load(softmax, (TOTAL, 0)), decay, total.value)]])
+        return decay
 
     def write(self, query: tuple[Expr, ...], sums: Array, softmax: Sequence[Expr]) -> None:
         """Write a query's results. `softmax` is its top, its total, and `finish` of the two."""

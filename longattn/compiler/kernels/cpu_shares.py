@@ -76,8 +76,7 @@ class Share:
             decay = scoring.decay(v, v.splat(softmax[split, TOP]), v.splat(top.value))
             total.value = v.fma(decay, softmax[split, TOTAL], total.value)
             v.read_row(part, parts.at(split))
-            with loop(steps(s.a.value_size, v.lanes)) as step:
-                at = let(step * v.lanes)
+            with v.each(s.a.value_size) as at:
                 v.store(sums, at, v.fma(decay, v.load(part, at), v.load(sums, at)))
         s.finish_row(self.where(row), sums, top.value, v.first_lane(total.value))
 
@@ -114,7 +113,7 @@ def share_out(s: CpuScoring, block_size: Expr, size: Expr, attend: Callable[[Sha
             number, part = ir.unravel(parts - 1 - part, each)
             line = lines.line(batch, let(minimum(number, lines.count - 1)))
             count = let(minimum(line.count * a.fold - part * size, size))
-            with when(ir.all_of(number < lines.count, count > 0)):
+            with when(number < lines.count, count > 0):
                 yield Share(s, batch, head, line, let(part * size), count, split)
 
     with shares(maximum(a.splits, 1)) as share:

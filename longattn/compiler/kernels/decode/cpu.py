@@ -8,8 +8,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from longattn._spec.signatures.attention import CPU_DECODE
-from longattn.compiler import ir, scoring
+from longattn._spec.signatures.attention import CPU_DECODE, TOP, TOTAL
+from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, minimum, steps, when
 from longattn.compiler.isa.vector_cores import PITCH
@@ -38,7 +38,7 @@ class _Rows:
         self.share, self.bundles = share, let(steps(share.count, bundle))
         self.queries, self.sums = (self.space.array((_ROWS, PITCH)) for _ in range(2))
         self.known = self.space.array((_ROWS // bundle, _QUERY + 1, s.v.lanes), "int32")
-        self.top, self.total = (self.space.array((_ROWS // bundle, s.v.lanes)) for _ in range(2))
+        self.softmax = self.space.array((_ROWS // bundle, 2, s.v.lanes))
 
     def attend(self, keys: int, vectors: int, chunk: int) -> None:
         s, share, line = self.s, self.share, self.share.line
@@ -58,25 +58,17 @@ class _Rows:
         self._close()
 
     def _sum(self, stream: Stream, bundle: Expr, weights: Array, decay: Array, most: int) -> None:
-        v, sums = self.v, [self.sums.at(bundle * self.bundle + r) for r in range(self.bundle)]
+        v, rows = self.v, range(self.bundle)
+        sums = [self.sums.at(bundle * self.bundle + r) for r in rows]
 
-        def strip(column: Expr, count: int, lanes: Expr | None) -> None:
-            columns = [column + c * v.lanes for c in range(count)]
-
+        def strip(columns: list[Expr], lanes: Expr | None) -> None:
             def value(t: Expr, c: int) -> Expr:
                 if c == 0:
-                    stream.ahead.advance(count)
+                    stream.ahead.advance(len(columns))
                 return v.load(stream.value(t), columns[c], lanes)
 
-            results = v.product(
-                v.zeros(self.bundle, count),
-                stream.count,
-                lambda r, t: weights[t * self.bundle + r],
-                value,
-            )
-            for r, row in enumerate(sums):
-                for at, result in zip(columns, results[r], strict=True):
-                    v.store(row, at, v.fma(v.load(row, at), decay[r], result))
+            terms = stream.count, lambda r, t: weights[t * self.bundle + r], value
+            v.accumulate(sums, columns, *terms, decays=[decay[r] for r in rows])
 
         v.in_strips(self.s.a.value_size, most, strip)
 
@@ -102,8 +94,8 @@ class _Rows:
             with when(self.share.resumes):
                 v.read_row(self.sums.at(row), s.a.carried_sums.at(*where))
             for lane in range(0, v.lanes, self.bundle):
-                self.top[bundle, place + lane] = top
-                self.total[bundle, place + lane] = 0.0 if lane else total
+                self.softmax[bundle, TOP, place + lane] = top
+                self.softmax[bundle, TOTAL, place + lane] = 0.0 if lane else total
 
     def _start_lap(self, lap: Expr) -> tuple[Expr, Expr]:
         """Find the rows' bounds, and return the first and the last key that any may see."""
@@ -127,48 +119,33 @@ class _Rows:
             v.add_dots(dots, rows, own, s.a.size, lambda: stream.ahead.advance(keys))
             for n, r in itertools.product(range(keys), range(self.bundle)):
                 v.store(partial, ((t + n) * self.bundle + r, 0), dots[n, r])
-        with loop(steps(stream.count * self.bundle, v.lanes)) as step:
-            each = [v.load(partial, (step * v.lanes + n, 0)) for n in range(v.lanes)]
-            v.store(scores, step * v.lanes, v.sums(each))
+        v.sum_rows(scores, partial, stream.count * self.bundle)
 
     def _weigh(self, stream: Stream, bundle: Expr, scores: Array) -> Array:
         """Turn products into weights, and return what each row's sums must be multiplied by."""
-        s, v, keys = self.s, self.v, self.v.lanes // self.bundle
+        s, v, count = self.s, self.v, let(stream.count * self.bundle)
         *bounds, heads, queries = (
             let(v.load(self.known, (bundle, n, 0))) for n in range(_QUERY + 1)
         )
-        old, vectors = let(v.load(self.top, (bundle, 0))), let(steps(stream.count, keys))
-        top = Variable(old)
 
-        def of_keys(table: Array, step: Expr) -> Expr:
-            return v.repeat(v.load(table, step * keys), self.bundle)
+        def of_keys(table: Array, at: Expr) -> Expr:
+            return v.repeat(v.load(table, ir.div(at, self.bundle)), self.bundle)
+
+        def score(at: Expr) -> Expr:
+            score, _ = s.score(v.load(scores, at), lambda: v.load(biases, at))
+            seen = Bounds(*bounds).hold(of_keys(stream.positions, at), of_keys(stream.labels, at))
+            return let(ir.select(seen, score, -math.inf))
 
         biases = self.space.array((stream.capacity * self.bundle,))
         with when(s.biased), loop(self.bundle) as r:
             bias = Bias(s, self._where(bundle * self.bundle + r))
             with loop(stream.count) as t:
                 biases[t * self.bundle + r] = bias.of(stream.positions[t])
-        with loop(vectors) as step:
-            at = let(step * v.lanes)
-            score, _ = s.score(v.load(scores, at), lambda: v.load(biases, at))
-            seen = Bounds(*bounds).hold(
-                of_keys(stream.positions, step), of_keys(stream.labels, step)
-            )
-            v.store(scores, step * v.lanes, score := let(ir.select(seen, score, -math.inf)))
-            top.value = maximum(score, top.value)
-        new = v.fold(top.value, maximum, self.bundle)
-        decay, total = scoring.decay(v, old, new), Variable(v.splat(0))
-        with loop(vectors) as step:
-            weights = scoring.weight(v, v.load(scores, step * v.lanes), new)
-            v.store(scores, step * v.lanes, weights)
-            total.value += weights
-        with when(s.dropping), loop(vectors) as step:
-            kept = s.kept(
-                s.dropout(self.share.batch, heads), queries, of_keys(stream.positions, step)
-            )
-            v.store(scores, step * v.lanes, v.load(scores, step * v.lanes) * kept)
-        v.store(self.top, (bundle, 0), new)
-        v.store(self.total, (bundle, 0), v.fma(v.load(self.total, (bundle, 0)), decay, total.value))
+        decay = s.update_softmax(scores, count, score, self.softmax.at(bundle), self.bundle)
+        with when(s.dropping), v.each(count) as at:
+            dropout = s.dropout(self.share.batch, heads)
+            kept = s.kept(dropout, queries, of_keys(stream.positions, at))
+            v.store(scores, at, v.load(scores, at) * kept)
         v.store(decays := self.space.array((v.lanes,)), 0, decay)
         return decays
 
@@ -176,6 +153,7 @@ class _Rows:
         s, v = self.s, self.v
         with loop(self.share.count) as row:
             where, (bundle, place) = self._where(row), ir.unravel(row, self.bundle)
-            parts = [self.total[bundle, place + lane] for lane in range(0, v.lanes, self.bundle)]
-            top, total, sums = self.top[bundle, place], sum(parts[1:], parts[0]), self.sums.at(row)
+            own = self.softmax.at(bundle).moved(0, place)
+            parts = [own[TOTAL, lane] for lane in range(0, v.lanes, self.bundle)]
+            top, total, sums = own[TOP, 0], sum(parts[1:], parts[0]), self.sums.at(row)
             self.share.close(row, sums, (top, total), lambda: s.finish_row(where, sums, top, total))

@@ -47,11 +47,8 @@ class Band:
     """Output row `i` meets the source rows from `i - back` up to `i - back + slots`."""
 
     def __init__(self, a: Declared, transposed: Expr = False) -> None:
-        self._left, self._transposed, self.slots = (
-            a.left,
-            cast(transposed, "bool"),
-            as_index(a.slots),
-        )
+        self._left, self._transposed = a.left, cast(transposed, "bool")
+        self.slots = as_index(a.slots)
         self.back = let(select(self._transposed, self.slots - 1 - a.left, a.left))
 
     def sources(self, first: Expr, last: Expr, low: Expr, high: Expr) -> tuple[Expr, Expr]:

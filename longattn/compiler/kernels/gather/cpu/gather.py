@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, GATHER_FORWARD
+from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, GATHER_FORWARD, TOP, TOTAL
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Workspace, index, tasks
+from longattn.compiler.cpu.program import Array, Workspace, index, local, tasks
 from longattn.compiler.ir import Declared, Expr, Variable, let, loop, steps, unravel, when
 from longattn.compiler.isa.vector_cores import PITCH
 from longattn.compiler.isa.vectors import Vectors, generator
@@ -47,10 +47,11 @@ def _attend(
     """Compute one query's results for some heads with the same (batch, key head)."""
     v, s, batch = keys.v, keys.scoring, shared[0]
     queries, sums = ([space.array((PITCH,)) for _ in heads] for _ in range(2))
-    scores, softmaxes = [keys.array() for _ in heads], []
-    for head, query, row in zip(heads, queries, sums, strict=True):
+    scores = [keys.array() for _ in heads]
+    softmaxes = [local((2, v.lanes), "float32") for _ in heads]
+    for head, query, row, softmax in zip(heads, queries, sums, softmaxes, strict=True):
         top, total = s.start((batch, head, i))
-        softmaxes.append((Variable(v.splat(top)), Variable(v.splat(total * (1 / v.lanes)))))
+        v.store_tile(softmax, [[v.splat(top)], [v.splat(total * (1 / v.lanes))]])
         v.read_row(query, s.a.query.at(batch, head, i))
         v.fill_row(row, s.a.value_size)
         with when(s.resumes):
@@ -64,14 +65,14 @@ def _attend(
         for head, row, softmax in zip(heads, scores, softmaxes, strict=True):
             with when(s.biased):
                 keys.fetch_biases(Bias(s, (batch, head, i)).of)
-            decays.append(_update_softmax(keys, row, *softmax))
-        with when(s.dropping), keys.vectors() as t:
+            decays.append(keys.weigh(row, softmax))
+        with when(s.dropping), v.each(keys.count) as t:
             pair = ir.cast(i, "int32"), v.load(keys.positions, t)
             for head, row in zip(heads, scores, strict=True):
                 v.store(row, t, v.load(row, t) * s.kept(s.dropout(batch, head), *pair))
         keys.combine(sums, scores, value_rows, decays)
-    for head, row, (top, total) in zip(heads, sums, softmaxes, strict=True):
-        s.finish_row((batch, head, i), row, v.first_lane(top.value), v.sum(total.value))
+    for head, row, softmax in zip(heads, sums, softmaxes, strict=True):
+        s.finish_row((batch, head, i), row, softmax[TOP, 0], v.sum(v.load(softmax, (TOTAL, 0))))
 
 
 @generator(CPU_GATHER_BACKWARD)
@@ -142,23 +143,6 @@ def _block(token: Expr, size: Expr) -> Expr:
     return let(ir.read(size > 1, lambda: ir.div(token, size), token))
 
 
-def _update_softmax(keys: Neighbours, row: Array, top: Variable, total: Variable) -> Expr:
-    """Turn products into weights, and return what earlier sums must be multiplied by."""
-    v, old = keys.v, let(top.value)
-    with keys.vectors() as t:
-        score, _ = keys.score(row, t)
-        v.store(row, t, score)
-        top.value = ir.maximum(score, top.value)
-    top.value = v.reduce(top.value, ir.maximum)
-    decay = scoring.decay(v, old, top.value)
-    total.value *= decay
-    with keys.vectors() as t:
-        weights = scoring.weight(v, v.load(row, t), top.value)
-        v.store(row, t, weights)
-        total.value += weights
-    return decay
-
-
 def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
     for tensor in tensors:
         tensor.prefetch(where[0], where[1], where[2] + _OWN_AHEAD, level=1)
@@ -166,7 +150,7 @@ def _prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
 
 def _prefetch_next_head(s: CpuScoring, head: tuple[Expr, Expr], i: Expr) -> None:
     """Stream the next head's keys out of main memory, before a graph asks for them at random."""
-    with when(ir.all_of(head[1] + 1 < s.a.key_heads, i < s.a.keys)):
+    with when(head[1] + 1 < s.a.key_heads, i < s.a.keys):
         for rows in s.key_rows(head[0], head[1] + 1):
             rows.prefetch(i)
 
@@ -200,7 +184,7 @@ class _Backward:
                     keys.fetch_biases(Bias(self.s, where).of)
                 keys.dots([self.weights], [query], key_rows)
                 keys.dots([self.grad_scores], [grad_out], value_rows)
-                with keys.vectors() as t:
+                with v.each(keys.count) as t:
                     kept = self.s.kept(dropout, ir.cast(i, "int32"), v.load(keys.positions, t))
                     self._differentiate(t, lse, delta, kept)
                 with when(ir.given(a.grad_bias)):
@@ -241,7 +225,7 @@ class _Backward:
                 with loop(queries.count) as t:
                     self.lses[t] = a.lse[batch, head, queries.positions[t]]
                     self.deltas[t] = a.delta[batch, head, queries.positions[t]]
-                with queries.vectors() as t:
+                with v.each(queries.count) as t:
                     kept = s.kept(dropout, v.load(queries.positions, t), ir.cast(j, "int32"))
                     self._differentiate(t, v.load(self.lses, t), v.load(self.deltas, t), kept)
                 queries.combine([grad_key], [self.grad_scores], rows)
@@ -265,8 +249,8 @@ class _Backward:
         """Turn a vector of products into dropped weights, and their gradients into its own."""
         v, kept = self.v, let(kept * self.a.boost)
         score, slope = self.others.score(self.weights, t)
-        weight = scoring.final_weight(v, score, lse)
-        grad = scoring.score_gradient(weight, let(v.load(self.grad_scores, t) * kept), delta)
-        v.store(self.grad_biases, t, grad := let(grad))
+        known = v.load(self.grad_scores, t), lse, delta, kept
+        weight, grad = scoring.differentiate(v, score, *known)
+        v.store(self.grad_biases, t, grad)
         v.store(self.grad_scores, t, grad * self.s.scale(slope))
-        v.store(self.weights, t, weight * kept)
+        v.store(self.weights, t, weight)

@@ -79,8 +79,7 @@ class Neighbours:
                 with ir.repeat_while(left.value > 0):
                     first = advance(run := let(ir.minimum(size - offset.value, left.value)))
                     kept = ir.clamp(entries.length - first, 0, run)
-                    with loop(steps(kept, v.lanes)) as n:
-                        at = let(n * v.lanes)
+                    with v.each(kept) as at:
                         v.store(self.positions, count.value + at, v.ramp(first + at))
                     count.value, left.value = count.value + kept, left.value - run
 
@@ -96,12 +95,6 @@ class Neighbours:
                 copy(self.count, let(ir.minimum(indices.shape[0] - entry.value, _AHEAD)))
                 yield
 
-    @contextmanager
-    def vectors(self) -> Iterator[Expr]:
-        """Loop over the first neighbour of each vector."""
-        with loop(steps(self.count, self.v.lanes)) as step:
-            yield let(step * self.v.lanes)
-
     def fetch_biases(self, bias: Callable[[Expr], Expr]) -> None:
         """Ready `score` for a row, given the bias for a neighbour's position."""
         with loop(self.count) as t:
@@ -110,9 +103,14 @@ class Neighbours:
     def score(self, row: Array, t: Expr) -> tuple[Expr, Expr]:
         """Return the scores of a vector of products, and their slopes. Spare lanes get -inf."""
         score, slope = self.scoring.score(self.v.load(row, t), lambda: self.v.load(self.biases, t))
-        return let(
-            ir.select(self.v.ramp(t) < ir.cast(self.count, "int32"), score, -math.inf)
-        ), slope
+        real = self.v.ramp(t) < ir.cast(self.count, "int32")
+        return let(ir.select(real, score, -math.inf)), slope
+
+    def weigh(self, row: Array, softmax: Array) -> Expr:
+        """Turn products into weights, and return what earlier sums must be multiplied by."""
+        return self.scoring.update_softmax(
+            row, self.count, lambda t: self.score(row, t)[0], softmax
+        )
 
     def dots(self, results: list[Array], own: list[Array], others: Array) -> None:
         """Multiply each head's `own` scratch row by each neighbour's row of `others`."""
@@ -138,10 +136,9 @@ class Neighbours:
 
         for partial in self._partial:
             v.fill_row(partial, self.count * v.lanes)
-        self._in_strips(others, strip)
+        v.in_strips(others.shape[1], self._vectors, strip)
         for result, partial in zip(results, self._partial, strict=True):
-            with self.vectors() as t:
-                v.store(result, t, v.sums([v.load(partial, (t + n, 0)) for n in range(v.lanes)]))
+            v.sum_rows(result, partial, self.count)
 
     def scatter(self, others: Array, weights: Array, own: Array) -> None:
         """Add a scratch row, weighted, to each neighbour's row of `others`."""
@@ -154,46 +151,22 @@ class Neighbours:
                 for at, vector in zip(columns, mine, strict=True):
                     v.store(row, at, v.fma(weight, vector, v.load(row, at, count)), count)
 
-        self._in_strips(others, strip)
+        v.in_strips(others.shape[1], self._vectors, strip)
 
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
     ) -> None:
-        """Add the weighted neighbours' rows of `others` to each head's sums.
-
-        With `decays`, the chunk is summed on its own and then added to the decayed sums, which
-        keeps small terms after a dominant one. Without, terms are added as `scatter` adds them.
-        """
-        v = self.v
+        """Add the weighted neighbours' rows of `others` to each head's sums."""
 
         def strip(columns: list[Expr], count: Expr | None) -> None:
-            start = [[v.load(row, at) for at in columns] for row in sums]
-
             def load(t: Expr, c: int) -> Expr:  # Without decays, `dots` has just read the rows.
                 row = self._row(others, t, columns if decays and not c else [])
-                return v.load(row, columns[c], count)
+                return self.v.load(row, columns[c], count)
 
-            results = v.product(
-                v.zeros(len(sums), len(columns)) if decays else start,
-                self.count,
-                lambda h, t: weights[h][t],
-                load,
-            )
-            for h, decay in enumerate(decays):
-                results[h] = [v.fma(x, decay, y) for x, y in zip(start[h], results[h], strict=True)]
-            for row, result in zip(sums, results, strict=True):
-                for at, vector in zip(columns, result, strict=True):
-                    v.store(row, at, vector)
+            terms = self.count, lambda h, t: weights[h][t], load
+            self.v.accumulate(sums, columns, *terms, decays=decays)
 
-        self._in_strips(others, strip)
-
-    def _in_strips(self, rows: Array, strip: Callable[[list[Expr], Expr | None], None]) -> None:
-        """Cover the rows' width with `strip(first column of each vector, lanes if not all)`."""
-
-        def spell(column: Expr, vectors: int, count: Expr | None) -> None:
-            strip([column + c * self.v.lanes for c in range(vectors)], count)
-
-        self.v.in_strips(rows.shape[1], self._vectors, spell)
+        self.v.in_strips(others.shape[1], self._vectors, strip)
 
     def _row(self, rows: Array, t: Expr, fetched: list[Expr]) -> Array:
         """Return a neighbour's row, and prefetch some columns of a later one's."""

@@ -27,26 +27,17 @@ def forward(kernel: cu.Definition, a: Declared, **sizes: int) -> None:
     s = Scoring(a, scalars)
     team = Team(kernel, s, a.query, **sizes)
 
-    query, dropout, sums = (
-        team.load(a.query),
-        s.dropout(team.batch, team.head),
-        team.zeros("sums"),
-    )
+    query, dropout = team.load(a.query), s.dropout(team.batch, team.head)
+    sums = team.zeros("sums")
     top, total = (cu.Variable(x) for x in s.start(team.place))
     for n, column in enumerate(team.cells(a.dtype)):
-        with cu.when(cu.all_of(s.resumes, column < a.value_size)):
+        with cu.when(s.resumes, column < a.value_size):
             sums[n] = a.carried_sums[(*team.place, column)]
     with _keys_of(s, team, team.exists) as loaded:
-        scores = [
-            cu.let(
-                cu.select(
-                    edge.live,
-                    _score(s, team.dot(query, key), team.place, edge.position)[0],
-                    -math.inf,
-                )
-            )
-            for edge, (key, _) in loaded
-        ]
+        scores = []
+        for (j, live), (key, _) in loaded:
+            score, _ = _score(s, team.dot(query, key), team.place, j)
+            scores.append(cu.let(cu.select(live, score, -math.inf)))
         previous = cu.let(top.value, "previous")
         for score in scores:
             top.value = cu.maximum(top.value, score)
@@ -84,7 +75,7 @@ def backward_queries(kernel: cu.Definition, a: Declared, **sizes: int) -> None:
             j, known = edge.position, (lse, delta, s.kept(dropout, team.row, edge.position))
             _, change, slope = _differentiate(s, (team.place, j), edge.live, products, *known)
             accumulate(sums, change * slope, key)
-            with cu.when(cu.all_of(biased, team.leads, edge.live)):
+            with cu.when(biased, team.leads, edge.live):
                 bias = Bias(s, team.place)
                 cell = team.batch, team.head, place, bias.index(j)
                 a.grad_bias[cell] += change * bias.factor(j)
@@ -146,6 +137,5 @@ def _differentiate(
 ) -> tuple[Expr, ...]:
     """From `query . key` and `grad_out . value`: a kept weight, a score's gradient and slope."""
     (score, slope), kept = _score(s, products[0], *pair), cu.let(kept * s.a.boost, "kept")
-    weight = scoring.final_weight(scalars, score, lse)
-    change = scoring.score_gradient(weight, products[1] * kept, delta)
-    return tuple(cu.let(cu.select(live, x, 0.0)) for x in (weight * kept, change, slope))
+    results = *scoring.differentiate(scalars, score, products[1], lse, delta, kept), slope
+    return tuple(cu.let(cu.select(live, x, 0.0)) for x in results)

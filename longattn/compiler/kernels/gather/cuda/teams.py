@@ -65,7 +65,7 @@ class Team:
         """
         first, degree = cu.Variable(0, name="first"), cu.Variable(0, name="degree")
         block, (_, size, length) = cu.let(cu.div(self.row, sizes[0])), sizes
-        with cu.when(cu.all_of(self.exists, wanted, block < lists.shape[2])):
+        with cu.when(self.exists, wanted, block < lists.shape[2]):
             own = self._s.of_head(lists, self.batch, head).at(block)
             first.value = own[0]
             degree.value = (own[1] - first.value) * size
@@ -97,7 +97,7 @@ class Team:
         """Write `sums * factor` to the team's own row."""
         words = cu.pack([sums[n] * factor for n in range(self.elements)], tensor.dtype)
         for n, column in enumerate(self._columns(tensor.dtype)):
-            with cu.when(cu.all_of(self.exists, column < tensor.shape[3])):
+            with cu.when(self.exists, column < tensor.shape[3]):
                 vector = words[n * _WORDS : (n + 1) * _WORDS]
                 tensor.words(*self.place, column).store_vector(0, vector)
 
@@ -114,7 +114,7 @@ class Team:
         columns = self._columns(rows.dtype)
         words = cu.registers((len(columns) * _WORDS,), "uint32", fill=0, name="words")
         for n, column in enumerate(columns):
-            with cu.when(cu.all_of(wanted, column < rows.shape[1])):
+            with cu.when(wanted, column < rows.shape[1]):
                 for at, word in enumerate(rows.words(row, column).load_vector(0, _WORDS)):
                     words[n * _WORDS + at] = word
         return [words[n] for n in range(words.shape[0])]

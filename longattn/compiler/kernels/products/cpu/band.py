@@ -149,7 +149,7 @@ class _Terms:
         def add_vectors(at: Expr, count: int) -> None:
             sums, sources = self.sums.moved(first, at), self.sources.moved(begin, at)
             totals = v.product(
-                [[v.load(sums, (r, c * v.lanes)) for c in range(count)] for r in range(rows)],
+                v.load_tile(sums, rows, count),
                 end - begin,
                 weight,
                 lambda j, c: v.load(sources, (j, c * v.lanes)),

@@ -48,13 +48,12 @@ def weighted_sum(a: Declared, v: Vectors, columns: int) -> None:
             query = select(a.transposed != 0, index(a.sources[first + term]), i)
             return v.get(a.weights, (batch, query, head, a.term_slots[first + term]))
 
-        def add_up(at: Expr, vectors: int, count: Expr | None) -> None:
+        def add_up(starts: list[Expr], count: Expr | None) -> None:
             def value(term: Expr, c: int) -> Expr:
-                where = batch, a.sources[first + term], head, at + c * v.lanes
-                return v.load(a.values, where, count)
+                return v.load(a.values, (batch, a.sources[first + term], head, starts[c]), count)
 
-            (totals,) = v.product(v.zeros(1, vectors), terms, weight, value)
-            for c, total in enumerate(totals):
-                v.store(a.out, (batch, i, head, at + c * v.lanes), total + extra, count)
+            (totals,) = v.product(v.zeros(1, len(starts)), terms, weight, value)
+            for at, total in zip(starts, totals, strict=True):
+                v.store(a.out, (batch, i, head, at), total + extra, count)
 
         v.in_strips(a.size, columns, add_up)

@@ -1,7 +1,6 @@
 """Slot products over a band, on tiles in shared memory."""
 
 import math
-from typing import Any
 
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cuda import primitives as cu
@@ -31,22 +30,14 @@ def scores(kernel: cu.Definition, a: Declared, rows: int, columns: int) -> None:
         with cu.loop(run.first - left, run.stop - 1 - left + slots, columns, unroll=1) as key:
             any_real = cu.all_of(key + columns > 0, key < key_count)
             with cu.when(any_real), cu.loop(0, size, DEPTH, unroll=1) as at:
-                tile.stage_left(
-                    lambda r, t: (
-                        cu.all_of(run.first + r < run.stop, at + t < size),
-                        lambda: q[run.first + r, at + t],
-                    )
-                )
-                tile.stage_right(
-                    lambda c, t: (
-                        cu.all_of(_within(key + c, key_count), at + t < size),
-                        lambda: k[key + c, at + t],
-                    )
-                )
+                with tile.left() as (r, t, x), cu.when(run.first + r < run.stop, at + t < size):
+                    x.value = q[run.first + r, at + t]
+                with tile.right() as (c, t, x), cu.when(_within(key + c, key_count), at + t < size):
+                    x.value = k[key + c, at + t]
                 tile.accumulate()
             with tile.drain() as (r, c, score):
                 i, j = cu.let(run.first + r), cu.let(key + c)
-                with cu.when(cu.all_of(i < run.stop, _within(j - i + left, slots))):
+                with cu.when(i < run.stop, _within(j - i + left, slots)):
                     result[i, j - i + left] = cu.select(_within(j, key_count), score, a.fill)
 
 
@@ -68,18 +59,12 @@ def weighted_sum(kernel: cu.Definition, a: Declared, rows: int, columns: int) ->
             def meets(r: Expr, t: Expr) -> Expr:
                 return _within(source + t - (run.first + r) + band.back, band.slots)
 
-            def weight_of(r: Expr, t: Expr) -> Any:
+            with tile.left(adjacent=a.transposed == 0) as (r, t, x):
                 i, j = cu.let(run.first + r), cu.let(source + t)
-                return cu.all_of(i < run.stop, j < end, meets(r, t)), lambda: weight[i, j]
-
-            tile.stage_left(weight_of, terms_adjacent=a.transposed == 0)
-            tile.stage_right(
-                lambda c, t: (
-                    cu.all_of(source + t < end, at + c < size),
-                    lambda: value[source + t, at + c],
-                ),
-                terms_adjacent=False,
-            )
+                with cu.when(i < run.stop, j < end, meets(r, t)):
+                    x.value = weight[i, j]
+            with tile.right(adjacent=False) as (c, t, x), cu.when(source + t < end, at + c < size):
+                x.value = value[source + t, at + c]
             # In the band's corners a zero weight is not enough: times infinity it is NaN.
             inside = cu.all_of(meets(rows - 1, 0), meets(0, DEPTH - 1))
             cu.branch(inside, tile.accumulate, lambda: tile.accumulate(meets))
@@ -87,5 +72,5 @@ def weighted_sum(kernel: cu.Definition, a: Declared, rows: int, columns: int) ->
         with tile.drain() as (r, c, total):
             i = cu.let(run.first + r)
             empty = band.empty_slots(i, value.shape[0])
-            with cu.when(cu.all_of(i < run.stop, at + c < size)):
+            with cu.when(i < run.stop, at + c < size):
                 result[i, at + c] = total + padding(a.fill, empty, a.dtype)

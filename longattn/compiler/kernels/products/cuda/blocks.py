@@ -57,26 +57,14 @@ def product(kernel: cu.Definition, a: Declared, rows: int, columns: int) -> None
     with cu.when(sound), cu.loop(begin * width, end * width, DEPTH, unroll=1) as start:
         # A block is whole warps, so each thread stages the same term of every line.
         block, at = unravel(start + cu.mod(thread, DEPTH), width)
-
-        def read_input(r: Expr) -> Expr:
+        with tile.left() as (r, _, x), cu.when(first + r < length, block < end):
             column, known = indices.column_of(block, block_columns)
-            return cu.select(known, a.x[first + r, column * width + at], math.nan)
-
-        tile.stage_left(
-            lambda r, _: (cu.all_of(first + r < length, block < end), lambda: read_input(r))
-        )
-        tile.stage_right(
-            lambda c, _: (
-                cu.all_of(top + c < height, block < end),
-                lambda: a.blocks[block, top + c, at],
-            )
-        )
+            x.value = cu.select(known, a.x[first + r, column * width + at], math.nan)
+        with tile.right() as (c, _, x), cu.when(top + c < height, block < end):
+            x.value = a.blocks[block, top + c, at]
         tile.accumulate()
 
-    with (
-        tile.drain() as (r, c, total),
-        cu.when(cu.all_of(first + r < length, top + c < height)),
-    ):
+    with tile.drain() as (r, c, total), cu.when(first + r < length, top + c < height):
         output = cu.let(block_row * height + top + c)
         result = cu.Variable(cu.select(sound, total, math.nan))
         with cu.when(given(a.bias)):
@@ -98,21 +86,11 @@ def outer_product(kernel: cu.Definition, a: Declared, rows: int, columns: int) -
     tile = ProductTile(thread, rows, columns, a.dtype)
 
     with cu.loop(cu.const(0, "int64"), length, DEPTH, unroll=1) as start:
-        tile.stage_left(
-            lambda r, t: (
-                cu.all_of(start + t < length, top + r < height),
-                lambda: a.y[block_row * height + top + r, start + t],
-            ),
-            terms_adjacent=False,
-        )
-        tile.stage_right(
-            lambda c, t: (
-                cu.all_of(start + t < length, side + c < width),
-                lambda: a.x[column * width + side + c, start + t],
-            ),
-            terms_adjacent=False,
-        )
+        with tile.left(adjacent=False) as (r, t, y), cu.when(start + t < length, top + r < height):
+            y.value = a.y[block_row * height + top + r, start + t]
+        with tile.right(adjacent=False) as (c, t, x), cu.when(start + t < length, side + c < width):
+            x.value = a.x[column * width + side + c, start + t]
         tile.accumulate()
 
-    with tile.drain() as (r, c, total), cu.when(cu.all_of(top + r < height, side + c < width)):
+    with tile.drain() as (r, c, total), cu.when(top + r < height, side + c < width):
         a.out[block, top + r, side + c] = cu.select(cu.all_of(sound, known), total, math.nan)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
@@ -10,9 +11,6 @@ from longattn.compiler.cuda.primitives import Expr
 DEPTH = 32
 #: Each thread keeps this many rows by this many columns.
 _CELLS = 4
-
-#: Given a row or column of the tile and a term, says whether to read it, and how.
-Source = Callable[[Expr, Expr], tuple[Expr, Callable[[], Expr]]]
 
 
 def threads_for(rows: int, columns: int) -> int:
@@ -38,16 +36,16 @@ class ProductTile:
         self._right = cu.shared((columns, DEPTH + 1), self._dtype, "right")
         self._sums = cu.registers((_CELLS, _CELLS), self._dtype, fill=0, name="sums")
 
-    def stage_left(self, source: Source, terms_adjacent: Expr = True) -> None:
-        """Load the next terms of the rows. Those that are not read count as zero.
+    def left(self, adjacent: Expr = True) -> Any:
+        """`with left() as (row, term, variable)` stages the next terms, by default zeros.
 
-        `terms_adjacent` says which way the source lies in memory, so that loads coalesce.
+        `adjacent` says whether terms are neighbours in memory, so that loads coalesce.
         """
-        self._stage(self._left, self._shape[0], source, terms_adjacent)
+        return self._stage(self._left, adjacent)
 
-    def stage_right(self, source: Source, terms_adjacent: Expr = True) -> None:
-        """Load the next terms of the columns."""
-        self._stage(self._right, self._shape[1], source, terms_adjacent)
+    def right(self, adjacent: Expr = True) -> Any:
+        """The same for the columns."""
+        return self._stage(self._right, adjacent)
 
     def accumulate(self, keep: Callable[[Expr, Expr], Expr] | None = None) -> None:
         """Add the staged terms, or only those for which `keep(row, term)` holds."""
@@ -62,7 +60,7 @@ class ProductTile:
     @contextlib.contextmanager
     def drain(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Loop over this thread's (row, column, sum), and start again from zero."""
-        with cu.unrolled(_CELLS) as r, cu.unrolled(_CELLS) as c:
+        with cu.each(_CELLS, _CELLS) as (r, c):
             yield cu.let(self._row(r)), cu.let(self._column(c)), self._sums[r, c]
             self._sums[r, c] = 0
 
@@ -74,17 +72,14 @@ class ProductTile:
         across = self._shape[1] // _CELLS
         return cu.mod(self._thread, across) + cell * across
 
-    def _stage(self, stage: cu.Array, lines: int, source: Source, terms_adjacent: Expr) -> None:
+    @contextlib.contextmanager
+    def _stage(self, stage: cu.Array, adjacent: Expr) -> Iterator[tuple[Expr, Expr, cu.Variable]]:
+        lines = stage.shape[0]
         with cu.loop(self._thread, lines * DEPTH, threads_for(*self._shape), unroll=2) as n:
             orders = (cu.div(n, DEPTH), cu.mod(n, DEPTH)), (cu.mod(n, lines), cu.div(n, lines))
-            if isinstance(terms_adjacent, bool):
-                line, term = map(cu.let, orders[not terms_adjacent])
+            if isinstance(adjacent, bool):
+                line, term = map(cu.let, orders[not adjacent])
             else:
-                line, term = (
-                    cu.let(cu.select(terms_adjacent, *x)) for x in zip(*orders, strict=True)
-                )
-            wanted, read = source(line, term)
-            value = cu.Variable(0, self._dtype)
-            with cu.when(wanted):
-                value.value = read()
-            stage[line, term] = value.value
+                line, term = (cu.let(cu.select(adjacent, *x)) for x in zip(*orders, strict=True))
+            yield line, term, (staged := cu.Variable(0, self._dtype))
+            stage[line, term] = staged.value

@@ -118,8 +118,8 @@ class _Backward(Sweep):
             def load() -> None:
                 v.read_row(query, a.query.at(*where))
                 if self.scales[0] is not None:
-                    with loop(steps(a.size, v.lanes)) as d:
-                        v.store(query, d * v.lanes, self.scoring.scale(v.load(query, d * v.lanes)))
+                    with v.each(a.size) as d:
+                        v.store(query, d, self.scoring.scale(v.load(query, d)))
                 v.read_row(grad_out, a.grad_out.at(*where))
                 v.read_row(self.rows.at(0), a.out.at(*where))
                 dot = v.dot(self.rows.at(0), grad_out, a.value_size)

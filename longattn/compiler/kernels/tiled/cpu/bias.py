@@ -9,7 +9,7 @@ from collections.abc import Callable
 from longattn._spec.signatures.attention import BIAS_MARGIN, BY_KEY, SLOPE
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, index
-from longattn.compiler.ir import Expr, Variable, let, loop, minimum, steps, when
+from longattn.compiler.ir import Expr, Variable, let, loop, minimum, when
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
 from longattn.compiler.scoring import Bias, slope_factor, with_table
 
@@ -112,8 +112,7 @@ class TileBias:
         lanes, by_key = self._v.lanes, ir.equal(self._a.bias_kind, BY_KEY)
 
         def tabled(column: Expr) -> None:
-            with loop(steps(count, lanes)) as step:
-                t = let(step * lanes)
+            with self._v.each(count) as t:
                 key, last = let(index(positions[t])), let(minimum(t + lanes, count) - 1)
                 fits = ir.any_of(ir.negate(by_key), key + lanes <= self._size)
                 neighbours = ir.equal(positions[last] - key, last - t)
@@ -129,8 +128,7 @@ class TileBias:
                 whole = ir.all_of(neighbours, fits, dense)
                 ir.branch(whole, lambda: square(t, column, start), one_by_one)
 
-        with loop(steps(live, lanes)) as vector:
-            column = let(vector * lanes)
+        with self._v.each(live) as column:
             ir.branch(self._sloped, lambda: sloped(column), lambda: tabled(column))
 
     def _row(self, table: Array, start: Expr, stride: Expr) -> Array:

@@ -64,7 +64,7 @@ class Chunk:
                 lambda: self._take_listed(cursor, entry, last_entry),
                 lambda: self._take_band(cursor),
             )
-            with when(ir.all_of(self.has_gaps, cursor.value < self.end)):
+            with when(self.has_gaps, cursor.value < self.end):
                 cursor.value, _ = stretch.seen_among((0, stretch.tiles), let(cursor.value), high)
                 self._align(cursor)
             with when(cursor.value >= self.end):
@@ -79,7 +79,7 @@ class Chunk:
     def upcoming(self, n: Expr) -> Iterator[Expr]:
         """Guess the position of the next chunk's key `n`, if it has one."""
         a, number, entry = self._scoring.a, Variable(self.following + n), self._entry.value + n
-        with when(ir.all_of(ir.equal(a.listed_size, 1), entry < self._last_entry.value)):
+        with when(ir.equal(a.listed_size, 1), entry < self._last_entry.value):
             number.value = a.indices[entry]
         with when(number.value < self.end):
             yield let(self.position(number.value))
@@ -95,19 +95,19 @@ class Chunk:
         def count() -> None:
             limit = let(v.splat(position, "int32"))
             below = Variable(0, v.of("int32"))
-            with loop(steps(self.count, v.lanes)) as step:
-                below.value += ir.select(v.load(positions, step * v.lanes) < limit, 1, 0)
+            with v.each(self.count) as t:
+                below.value += ir.select(v.load(positions, t) < limit, 1, 0)
             rank.value = v.sum(below.value)
 
         with when((first := let(index(positions[0]))) < position):
             last = let(index(positions[self.count - 1]))
             rank.value = ir.select(last < position, self.count, position - first)
-            with when(ir.all_of(position <= last, last - first != self.count - 1)):  # Has holes.
+            with when(position <= last, last - first != self.count - 1):  # Has holes.
                 count()
         return let(rank.value)
 
     def _align(self, cursor: Variable) -> None:
-        with when(ir.all_of(self._whole, ir.negate(self._listed), cursor.value < self.end)):
+        with when(self._whole, ir.negate(self._listed), cursor.value < self.end):
             self._wanted.value = cursor.value
             cursor.value -= ir.mod(cursor.value, self._size)
 
@@ -155,7 +155,7 @@ class Chunk:
         scoring, stretch = self._scoring, self.stretch
         wanted = Variable(scoring.is_real(stretch.batch, key))
         # Its document may have no query here.
-        with when(ir.all_of(scoring.packed, not self._whole)):
+        with when(scoring.packed, not self._whole):
             segment = scoring.a.key_segments.at(stretch.batch, key)
             first, last = self._ends
             wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > first)
@@ -175,6 +175,5 @@ class Chunk:
             self.labels[t] = scoring.a.key_segments[stretch.batch, self.positions[t], LABEL]
         with when(scoring.celled), loop(self.count) as t:
             self.cells[t] = scoring.cells(stretch.head)[self.positions[t]]
-        with when(scoring.dropping), loop(steps(self.count, v.lanes)) as step:
-            positions = v.load(self.positions, step * v.lanes)
-            v.store(self.hashes, step * v.lanes, stretch.dropout.key(positions))
+        with when(scoring.dropping), v.each(self.count) as t:
+            v.store(self.hashes, t, stretch.dropout.key(v.load(self.positions, t)))

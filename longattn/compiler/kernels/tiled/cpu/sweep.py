@@ -87,12 +87,12 @@ class Sweep(ABC):
         with loop(self.stretch.tiles) as tile, when(states[tile] != _CLOSED):
             low, high = self.stretch.seen_by_some(tile)
             done, ends = let(all_of(last_lap, high < following)), (Variable(low), Variable(high))
-            with when(all_of(chunk.has_gaps, chunk.count > 0, low < following)):
+            with when(chunk.has_gaps, chunk.count > 0, low < following):
                 held = chunk.positions[0], chunk.positions[chunk.count - 1]
                 ends[0].value, ends[1].value = self.stretch.seen_among((tile, tile + 1), *held)
             first = chunk.first_from(let(ends[0].value))
             count = let(chunk.rank(let(ends[1].value + 1)) - first)
-            with when(all_of(states[tile] == _WAITING, any_of(count > 0, done & self.opens_all))):
+            with when(states[tile] == _WAITING, any_of(count > 0, done & self.opens_all)):
                 states[tile] = self._free[self._open.value]
                 self._open.value += 1
                 self.open_tile(tile, let(states[tile]))

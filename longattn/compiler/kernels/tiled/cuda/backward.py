@@ -37,7 +37,7 @@ def statistics(kernel: cu.Definition, a: Declared) -> None:
         for x, y in zip(*(cu.unpack(words, a.dtype) for words in rows), strict=True):
             total.value += x * y
     dot = cu.warp_sum(total.value, team)
-    with cu.when(cu.all_of(real, first == 0)):
+    with cu.when(real, first == 0):
         off, delta = cu.let(scoring.is_off(a.lse[where])), scoring.delta(a, where, dot)
         values = cu.select(off, OFF, a.lse[where]), cu.select(off, 0, delta)
         a.statistics.store_vector((*where, 0), values)

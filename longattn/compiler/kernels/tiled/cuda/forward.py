@@ -72,7 +72,7 @@ class _OnlineSoftmax:
             top, total = s.start(block.side.where(block.rows.place(cores.row(r))))
             self.top[r] = cu.select(first, top, scoring.LOWEST)
             self._total[r] = cu.select(first, total * (1 / cores.lanes), 0)
-        with cu.when(cu.all_of(s.resumes, first)), self._carried() as (cells, where):
+        with cu.when(s.resumes, first), self._carried() as (cells, where):
             values = s.a.carried_sums.load_vector(where, len(cells))
             for cell, value in zip(cells, values, strict=True):
                 self.sums[cell] = value
@@ -131,7 +131,7 @@ class _OnlineSoftmax:
                 with cu.when(a.suspend != 0):
                     a.carried_softmax.store_vector((*query, 0), softmax)
 
-            with cu.when(cu.all_of(*leads)):
+            with cu.when(*leads):
                 slot = block.rows.slot(cores.row(r)).position, 0
                 cu.branch(
                     block.rows.is_split,

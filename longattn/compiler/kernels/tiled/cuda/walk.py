@@ -159,7 +159,7 @@ class Walk:
         def from_band() -> None:
             position.value = self._first + number * a.dilation
 
-        with cu.when(cu.all_of(cores.thread < cores.columns, number < self._count)):
+        with cu.when(cores.thread < cores.columns, number < self._count):
             cu.branch(self._listed, from_list, from_band)
         return cu.let(position.value)
 
