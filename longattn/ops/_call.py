@@ -108,7 +108,7 @@ class Call:
         self._tensors = _backends.launcher(device, "_tensors")
         replays = plan and self._tensors.HAS_REPLAY
         self._replays = _backends.launcher(device, "replay").Replays() if replays else None
-        self._empty, self._causal_globals = not (keys and query.numel()), options.causal_globals
+        self._empty = not (keys and query.numel())
         #: Whether `forward_grown` may serve, as nothing was cut or left out for these keys.
         self.grows = not (self._empty or self._converts or masked)
         if self._empty:
@@ -121,6 +121,8 @@ class Call:
         if drops and (family == "tiled" or options.global_mask is not None):
             settings["fold"] = 1
         self._launcher = _backends.launcher(device, family)
+        if options.global_mask is not None:
+            self._launcher = Globals(self._launcher, device, options.causal_globals)
         if options.bias is not None:
             step, bounded = max(traversal.dilation), options.global_mask is None
             distances = (-traversal.left * step, traversal.right * step) if bounded else None
@@ -192,7 +194,7 @@ class Call:
         arguments, query = self._arguments(inputs, given), inputs[0]
         out = arguments["out"] = empty_output(query, arguments["value"].shape[3])
         lse = arguments["lse"] = query.new_empty(query.shape[:3], dtype=torch.float32)
-        self._launcher_for(arguments).forward(arguments)
+        self._launcher.forward(arguments)
         return _trimmed(out, query, inputs[2]), lse
 
     def _backward(self, inputs: Inputs, given: Arguments, of_bias: bool = False) -> list[Tensor]:
@@ -201,14 +203,10 @@ class Call:
         for name, x in zip(INPUTS, inputs, strict=True):
             grads.append(empty_output(x, arguments[name].shape[3], self._tensors.GRAD_DTYPE))
             arguments[f"grad_{name}"] = grads[-1]
-
-        def launch(arguments: Arguments) -> None:
-            self._launcher_for(arguments).backward(arguments)
-
         if of_bias:
-            grads.append(self._bias.gradient(arguments, launch))
+            grads.append(self._bias.gradient(arguments, self._launcher.backward))
         else:
-            launch(arguments)
+            self._launcher.backward(arguments)
         return [*map(_trimmed, grads, inputs, inputs), *grads[3:]]
 
     def _arguments(self, inputs: Inputs, given: Arguments) -> Arguments:
@@ -217,11 +215,6 @@ class Call:
         if "source" in given:
             arguments |= self._bias.settings(given["source"], inputs[0].dtype)
         return arguments
-
-    def _launcher_for(self, arguments: Arguments) -> Any:
-        if "globals" not in arguments:
-            return self._launcher
-        return Globals(self._launcher, arguments["globals"], self._causal_globals)
 
     def _usable(self, inputs: Inputs) -> Inputs:
         query, key, value = inputs

@@ -20,34 +20,31 @@ from longattn.ops._traversal import PATTERN_TABLES
 class Globals:
     """Stands in for a pattern's launcher. If `causal`, being global shows no later token."""
 
-    def __init__(
-        self, pattern: AttentionLauncher, tokens: tuple[torch.Tensor, Listed, Listed], causal: bool
-    ) -> None:
-        ordinary, self._keys, self._queries = tokens
-        self._pattern, self._tiled = pattern, _backends.launcher(ordinary.device, "tiled")
-        self._ordinary = {"key_mask": ordinary}
+    def __init__(self, pattern: AttentionLauncher, device: torch.device, causal: bool) -> None:
+        self._pattern, self._tiled = pattern, _backends.launcher(device, "tiled")
         self._band = {"left": MAX_LENGTH, "right": 0 if causal else MAX_LENGTH, "dilation": (1,)}
 
     def forward(self, arguments: Arguments) -> None:
-        carry = {}
-        if self._keys.longest:
+        (ordinary, keys, queries), carry = arguments["globals"], {}
+        if keys.longest:
             carry = empty_carry(arguments["out"])
-            part = self._part(arguments, _listing(self._keys), _lined(self._keys))
+            part = self._part(arguments, _listing(keys), _lined(keys))
             self._tiled.forward(part | carry | {"suspend": 1})
-        self._pattern.forward(arguments | self._ordinary | carry)
-        if self._queries.longest:
-            part = self._part(arguments, _lined(self._queries), _listing(self._queries))
+        self._pattern.forward(arguments | {"key_mask": ordinary} | carry)
+        if queries.longest:
+            part = self._part(arguments, _lined(queries), _listing(queries))
             self._tiled.forward(part)
 
     def backward(self, arguments: Arguments) -> None:
-        lse = arguments["lse"].masked_fill(self._queries.marked[:, None], math.inf)
+        ordinary, keys, queries = arguments["globals"]
+        lse = arguments["lse"].masked_fill(queries.marked[:, None], math.inf)
         off: Arguments = {"lse": lse, "shared": {}}
-        self._pattern.backward(arguments | self._ordinary | off)
-        if self._keys.longest:
-            part = self._part(arguments, _listing(self._keys), _lined(self._keys))
+        self._pattern.backward(arguments | {"key_mask": ordinary} | off)
+        if keys.longest:
+            part = self._part(arguments, _listing(keys), _lined(keys))
             self._tiled.backward(part | off | {"adding": 1})
-        if self._queries.longest:
-            part = self._part(arguments, _lined(self._queries), _listing(self._queries))
+        if queries.longest:
+            part = self._part(arguments, _lined(queries), _listing(queries))
             self._tiled.backward(part | {"adding": 1})
 
     def _part(self, arguments: Arguments, by_query: Arguments, by_key: Arguments) -> Arguments:

@@ -160,20 +160,22 @@ class Vectors:
         start: Sequence[Sequence[Expr]],
         depth: Expr,
         scalar: Callable[[int, Expr], Expr],
-        panel: Callable[[Expr, int], Expr],
+        panel: Callable[[Expr, int], Expr] | Array,
         fma: Callable[[Expr, Expr, Expr], Expr] | None = None,
     ) -> list[list[Expr]]:
         """Return `start[r][c]` plus the sum over `t < depth` of `scalar(r, t) * panel(t, c)`.
 
-        The sums stay in registers, so rows x columns + columns + 1 must not exceed the target's.
+        `panel` may be a matrix of those vectors. The sums stay in registers, so
+        rows x columns + columns + 1 must not exceed the target's.
         """
         rows, columns = range(len(start)), range(len(start[0]))
         sums = local((len(rows), len(columns)), self.dtype)
         for r in rows:
             for c in columns:
                 sums[r, c] = start[r][c]
+        read = panel if callable(panel) else lambda t, c: self.load(panel, (t, c * self.lanes))
         with loop(depth) as t:
-            vectors = [let(panel(t, c)) for c in columns]
+            vectors = [let(read(t, c)) for c in columns]
             for r in rows:
                 factor = let(self.splat(scalar(r, t)))
                 for c in columns:

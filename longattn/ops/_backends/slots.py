@@ -23,7 +23,7 @@ SCORES, SUM, TRANSPOSED_SUM = "scores", "sum", "transposed_sum"
 
 
 def run(product: str, first: Tensor, second: Tensor, arguments: Arguments) -> None:
-    """Take a band or a table, a contiguous `out`, and a `fill` that is 0 for a transposed sum."""
+    """Write a contiguous `out` that is not empty. A transposed sum's `fill` must be 0."""
     is_band = "dilations" in arguments
     if product == SCORES:
         signature = BAND_SCORES if is_band else TABLE_SCORES

@@ -13,12 +13,8 @@ from longattn.compiler.build.cuda import nvcc, stub, trial_call
 from longattn.compiler.build.cuda.audit import dump, refuse, sections
 from longattn.compiler.build.errors import BuildError, run_tool
 
-_FLAGS = (
-    *("-shared", "-O2", "-s"),
-    "-Wl,--gc-sections,-z,noexecstack,-z,now",
-    "-Wl,-z,nodelete",  # The CUDA runtime inside leaves handlers that run when the process ends.
-    "-Wl,--version-script=exports",
-)
+#: The CUDA runtime inside leaves handlers that run when the process ends.
+_KEEP_LOADED = "-Wl,-z,nodelete"
 _RUNTIME = "libcudart_static.a"
 #: The one export besides the kernels, its source, and the runtime's functions that it takes over.
 REDIRECT, REDIRECT_SOURCE = "longattn_redirect_cuda", Path(__file__).with_name("redirect.c")
@@ -26,24 +22,16 @@ _REDIRECTED = (
     "cudaGetDevice cudaSetDevice cudaGetLastError cudaGetErrorString cudaFuncSetAttribute "
     "cudaLaunchKernelExC __cudaRegisterFunction"
 )
-_EXPORTS = f"{{ global: __tvm_ffi_*; {REDIRECT}; local: *; }};\n"
 _REACHED_THE_STUB = "CUDA driver is a stub library"
 
 
 def link(objects: Mapping[str, bytes], cuda: nvcc.Setup, cache_folder: Path) -> bytes:
     """Link objects, by kernel name, into one library that holds its own CUDA runtime."""
-    with tempfile.TemporaryDirectory(prefix="longattn-") as name:
-        folder = Path(name)
-        (folder / "exports").write_text(_EXPORTS)
-        (folder / _RUNTIME).symlink_to(cuda.toolkit.find("lib", _RUNTIME))
-        files = [f"{index}.o" for index in range(len(objects))]
-        for file, kernel in zip(files, sorted(objects), strict=True):
-            (folder / file).write_bytes(objects[kernel])
-        (folder / "redirect.c").write_bytes(REDIRECT_SOURCE.read_bytes())
-        wraps = [f"-Wl,--wrap={function}" for function in _REDIRECTED.split()]
-        arguments = [*_FLAGS, *wraps, "redirect.c", *files, _RUNTIME, "-o", "library.so"]
-        zig.cc(arguments, cuda.machine, folder, cache_folder)
-        return (folder / "library.so").read_bytes()
+    files = {"redirect.c": REDIRECT_SOURCE.read_bytes()}
+    files |= {f"{index}.o": objects[kernel] for index, kernel in enumerate(sorted(objects))}
+    files[_RUNTIME] = cuda.toolkit.find("lib", _RUNTIME).read_bytes()
+    flags = ["-O2", _KEEP_LOADED, *(f"-Wl,--wrap={name}" for name in _REDIRECTED.split())]
+    return zig.link(files, ["__tvm_ffi_*", REDIRECT], flags, cuda.machine, cache_folder)
 
 
 def check_library(

@@ -20,7 +20,7 @@ _OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and i
 
 @generator(GATHER_FORWARD)
 def forward(a: Declared, v: Vectors, heads: int, **tile: int) -> None:
-    """Return the forward kernel. `heads` query heads of one unit read each key once."""
+    """Write `out` and `lse`. `heads` query heads of one unit read each key once."""
     s = CpuScoring(a, v)
     bundles, units = let(steps(a.fold, heads)), let(ir.div(a.heads, a.fold))
     with _runs(a.batch, units * bundles, a.queries) as (batch, bundle, run):
@@ -77,7 +77,7 @@ def _attend(
 
 @generator(CPU_GATHER_BACKWARD)
 def backward(a: Declared, v: Vectors, **tile: int) -> None:
-    """Return the backward kernel, whose two ways add the same terms in the same order.
+    """Write the gradients, in one of two ways that add the same terms in the same order.
 
     With `one_pass`, a task takes a whole key head, and each query adds to its keys' gradients.
     Otherwise a pass over queries fills `delta`, and a pass over keys computes the weights again.

@@ -156,7 +156,10 @@ class Neighbours:
     def combine(
         self, sums: list[Array], weights: list[Array], others: Array, decays: Sequence[Expr] = ()
     ) -> None:
-        """Add the weighted neighbours' rows of `others` to each head's sums."""
+        """Add the weighted neighbours' rows of `others` to each head's sums.
+
+        Without `decays`, terms are added as `scatter` adds them, which gives the same bits.
+        """
 
         def strip(columns: list[Expr], count: Expr | None) -> None:
             def load(t: Expr, c: int) -> Expr:  # Without decays, `dots` has just read the rows.

@@ -57,7 +57,8 @@ def scores(a: Declared, v: Vectors, rows: int, columns: int, block: int) -> None
             transpose(panel, k, *part)
             with pieces(*band.outputs(*part, here), rows) as (first, stop):
                 some = [packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)]
-                _score_tile(v, tile, some, panel)
+                sums = v.product(v.zeros(rows, columns), size, lambda r, t: some[r][t], panel)
+                v.store_tile(tile, sums)
                 with loop(first, stop) as i:
                     _store_slots(v, result.at(i), tile.at(i - first), i, part, band)
 
@@ -67,16 +68,6 @@ def _fill_empty_slots(v: Vectors, row: Array, key_zero: Expr, keys: Expr, fill: 
     slots = row.shape[0]
     for begin, end in (0, clamp(key_zero, 0, slots)), (clamp(key_zero + keys, 0, slots), slots):
         v.write_row(row.dense_rows().view(begin, (end - begin,), (1,)), lambda _: v.splat(fill))
-
-
-def _score_tile(v: Vectors, tile: Array, queries: list[Array], panel: Array) -> None:
-    sums = v.product(
-        v.zeros(len(queries), panel.shape[1] // v.lanes),
-        queries[0].shape[0],
-        lambda r, channel: queries[r][channel],
-        lambda channel, c: v.load(panel, (channel, c * v.lanes)),
-    )
-    v.store_tile(tile, sums)
 
 
 def _store_slots(
@@ -148,12 +139,7 @@ class _Terms:
 
         def add_vectors(at: Expr, count: int) -> None:
             sums, sources = self.sums.moved(first, at), self.sources.moved(begin, at)
-            totals = v.product(
-                v.load_tile(sums, rows, count),
-                end - begin,
-                weight,
-                lambda j, c: v.load(sources, (j, c * v.lanes)),
-            )
+            totals = v.product(v.load_tile(sums, rows, count), end - begin, weight, sources)
             for r, row in enumerate(totals):
                 with when(first + r < stop):
                     v.store_tile(sums.moved(r), [row])

@@ -17,6 +17,7 @@ from longattn.compiler.ir import (
     Variable,
     all_of,
     branch,
+    cast,
     div,
     given,
     let,
@@ -24,11 +25,11 @@ from longattn.compiler.ir import (
     maximum,
     minimum,
     pieces,
+    read,
     require,
     select,
     steps,
     unravel,
-    when,
 )
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.products.cpu.panels import Transposer
@@ -43,38 +44,26 @@ _DOT_ROWS = 32
 _SERIAL_WORK = 200_000
 
 
-@dataclass(frozen=True)
-class _Indices:
-    pointers: Array
-    columns: Array
+def _require_indices(a: Declared) -> None:
+    """Refuse bad indices before any task starts.
 
-    @property
-    def block_rows(self) -> Expr:
-        return self.pointers.shape[0] - 1
+    This is so cheap that it runs on every call, and no edit of the indices can escape it.
+    """
+    last = let(div(a.inputs, a.width) - 1)
+    whole = all_of(a.pointers[0] == 0, a.pointers[a.bounds - 1] == a.count)
+    # The sign bit of each term flags a fault.
+    faults = Variable(select(whole, index(0), index(-1)))
+    with loop(a.bounds - 1) as row:
+        end = let(a.pointers[row + 1])
+        faults.value |= end | (end - a.pointers[row])
+    with loop(a.count) as block:
+        column = let(a.columns[block])
+        faults.value |= column | (last - column)
+    require(faults.value >= 0, "the weight's indices are out of range")
 
-    def require(self, inputs: Expr, width: Expr) -> None:
-        """Refuse bad indices before any task starts.
 
-        This is so cheap that it runs on every call, and no edit of the indices can escape it.
-        """
-        pointers, count = self.pointers, self.columns.shape[0]
-        last = let(div(inputs, width) - 1)
-        # The sign bit of each term flags a fault.
-        faults = Variable(
-            select(
-                all_of(pointers[0] == 0, pointers[self.block_rows] == count), index(0), index(-1)
-            )
-        )
-        with loop(self.block_rows) as row:
-            end = let(pointers[row + 1])
-            faults.value |= end | (end - pointers[row])
-        with loop(count) as block:
-            column = let(self.columns[block])
-            faults.value |= column | (last - column)
-        require(faults.value >= 0, "the weight's indices are out of range")
-
-    def blocks_of(self, row: Expr) -> Any:
-        return loop(self.pointers[row], self.pointers[row + 1])
+def _blocks_of(a: Declared, row: Expr) -> Any:
+    return loop(a.pointers[row], a.pointers[row + 1])
 
 
 def _totals(v: Vectors, dots: Array) -> Array:
@@ -97,19 +86,16 @@ class _Product:
     v: Vectors
     x: Array
     blocks: Array
-    indices: _Indices
-    bias: Array  # Empty if there is none.
+    a: Declared
     out: Array
 
     def bias_of(self, output: Expr) -> Expr:
-        value = Variable(0, self.v.scalar)
-        with when(given(self.bias)):
-            value.value = self.v.get(self.bias, output)
-        return let(value.value)
+        v, bias = self.v, self.a.bias
+        return let(read(given(bias), lambda: v.get(bias, output), cast(0, v.scalar)))
 
     def by_dots(self, rows: int, columns: int) -> None:
         """For few input rows: vectors run along a block's rows, and nothing is copied."""
-        length, block_rows = self.x.shape[0], self.indices.block_rows
+        length, block_rows = self.x.shape[0], self.a.bounds - 1
 
         def run(count: Callable[[Expr], Any]) -> None:
             with count(steps(length, _DOT_ROWS) * block_rows) as task:
@@ -135,8 +121,8 @@ class _Product:
         _, height, width = self.blocks.shape
         with pieces(0, height, columns) as (first, stop):
             dots = self.v.registers(rows, columns)
-            with self.indices.blocks_of(block_row) as block:
-                start = let(self.indices.columns[block] * width)
+            with _blocks_of(self.a, block_row) as block:
+                start = let(self.a.columns[block] * width)
                 inputs = [self.x.at(i + r).moved(start) for r in range(rows)]
                 weights = _rows(self.blocks.at(block), first, stop, columns)
                 self.v.add_dots(dots, inputs, weights, width)
@@ -150,7 +136,7 @@ class _Product:
     def by_panels(self, rows: int, vectors: int, threads: Expr) -> None:
         """For many input rows: each lane serves one, so that any block shape fills the vectors."""
         v, lanes = self.v, vectors * self.v.lanes
-        length, block_rows = self.x.shape[0], self.indices.block_rows
+        length, block_rows = self.x.shape[0], self.a.bounds - 1
         groups = let(steps(length, lanes))
         wanted = select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
         shares = let(minimum(wanted, block_rows))
@@ -201,15 +187,11 @@ class _Product:
         ]
         for r, c in cells:
             sums[r, c] = v.splat(biases[r])
-        with self.indices.blocks_of(block_row) as block:
+        with _blocks_of(self.a, block_row) as block:
             weights = _rows(self.blocks.at(block), first, stop, rows)
-            inputs = panel.moved(self.indices.columns[block] * width)
-            totals = v.product(
-                [[sums[r, c] for c in range(sums.shape[1])] for r in range(rows)],
-                width,
-                lambda r, t: v.get(weights[r], t),
-                lambda t, c: v.load(inputs, (t, c * v.lanes)),
-            )
+            inputs = panel.moved(self.a.columns[block] * width)
+            start = [[sums[r, c] for c in range(sums.shape[1])] for r in range(rows)]
+            totals = v.product(start, width, lambda r, t: v.get(weights[r], t), inputs)
             for r, c in cells:
                 sums[r, c] = totals[r][c]
         for r, c in cells:
@@ -232,11 +214,11 @@ def product(
     a: Declared, v: Vectors, dot_rows: int, dot_columns: int, panel_rows: int, panel_vectors: int
 ) -> None:
     """Compute `x @ weight.T + bias`. The sizes alone choose the method, never the threads."""
-    indices, length, inputs, width = _Indices(a.pointers, a.columns), a.length, a.inputs, a.width
-    indices.require(inputs, width)
+    length, inputs, width = a.length, a.inputs, a.width
+    _require_indices(a)
 
     x, blocks, out = (each.dense_rows() for each in (a.x, a.blocks, a.out))
-    work = _Product(v, x, blocks, indices, a.bias, out)
+    work = _Product(v, x, blocks, a, out)
     # A panel wastes the lanes that have no input row, and dots those beyond a block's width.
     panel_lanes = panel_vectors * v.lanes
     fuller = length * v.lanes > minimum(width, v.lanes) * panel_lanes * 3 // 4
@@ -260,12 +242,12 @@ def product(
 @generator(signatures.BLOCK_OUTER_PRODUCT)
 def outer_product(a: Declared, v: Vectors, rows: int, columns: int) -> None:
     """Compute the stored blocks of `y @ x.T`, for `y` (out, length) and `x` (in, length)."""
-    indices, height, width = _Indices(a.pointers, a.columns), a.height, a.width
-    indices.require(a.inputs, width)
+    height, width = a.height, a.width
+    _require_indices(a)
     y, x, out = (each.dense_rows() for each in (a.y, a.x, a.out))
 
-    with tasks(indices.block_rows) as block_row, indices.blocks_of(block_row) as block:
-        left, right = y.moved(block_row * height), x.moved(indices.columns[block] * width)
+    with tasks(a.bounds - 1) as block_row, _blocks_of(a, block_row) as block:
+        left, right = y.moved(block_row * height), x.moved(a.columns[block] * width)
         with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
             dots = v.registers(rows, columns)
             v.add_dots(dots, _rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])

@@ -20,7 +20,7 @@ from longattn.compiler.kernels.tiled.lines import Lines
 
 @generator(CPU_TILED_BACKWARD)
 def generate(a: Declared, v: Vectors, **tile: int) -> None:
-    """Return the kernel for one phase."""
+    """Run one phase."""
     tiling = Tiling(a, v, **tile)
     group = tiling.scoring.group
 
