@@ -37,8 +37,25 @@ _open: ContextVar["Function"] = ContextVar("function")
 const = tirx.const
 minimum, maximum = T.min, T.max
 all_of, any_of, negate = tirx.all, tirx.any, tirx.Not
-# C's division, for operands that are not negative. Python's // and % round down, at a cost.
-div, mod = T.truncdiv, T.truncmod
+
+
+def div(dividend: Expr, divisor: Expr) -> Expr:
+    """C's division, for operands that are not negative. Python's // and % round down, at a cost."""
+    if (quick := _quick_division(divisor)) and dtype_of(dividend) == "int32":
+        return quick(dividend)
+    return T.truncdiv(dividend, divisor)
+
+
+def mod(dividend: Expr, divisor: Expr) -> Expr:
+    """The remainder of `div`."""
+    if _quick_division(divisor):
+        return dividend - div(dividend, divisor) * divisor
+    return T.truncmod(dividend, divisor)
+
+
+def _quick_division(divisor: Expr) -> Callable[[Expr], Expr] | None:
+    function = _open.get(None)
+    return function.divisions.get(divisor) if function and isinstance(divisor, tirx.Var) else None
 
 
 def storage_type(dtype: str) -> str:
@@ -78,7 +95,7 @@ def select(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 def equal(a: Expr, b: Expr) -> Expr:
     """`a == b` as an expression, which Python cannot take for a comparison of two objects."""
-    return (a == b).asobject()
+    return convert(a == b)
 
 
 def let(value: Expr, name: str = "v") -> Expr:
@@ -285,6 +302,8 @@ class Function(ABC):
 
     def __init__(self, name: str) -> None:
         self._name, self._builder, self._frames = name, IRBuilder(), contextlib.ExitStack()
+        #: How to divide an int32 by each variable for which the back end has a quicker way.
+        self.divisions: dict[Expr, Callable[[Expr], Expr]] = {}
         self._sizes: dict[str, Expr] = {}
         self._tests: list[Expr] = []
         self._rules: dict[str, Expr] = {}

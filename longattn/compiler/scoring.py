@@ -201,8 +201,11 @@ class Bounds(NamedTuple):
 
     def hold(self, position: Expr, label: Expr) -> Expr:
         """Tell whether another token is seen, without a branch."""
-        inside = let(self.low <= position) & let(position <= self.high)
-        return inside & let(ir.equal(self.label, label))
+        return self.span(position) & let(ir.equal(self.label, label))
+
+    def span(self, position: Expr) -> Expr:
+        """The same, whatever its label."""
+        return let(self.low <= position) & let(position <= self.high)
 
 
 class Scoring:

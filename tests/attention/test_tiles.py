@@ -11,7 +11,7 @@ from support import oracle
 
 import longattn
 from longattn import BlockSparse, Window
-from longattn._spec.signatures.attention import CUDA_TILED_SIZES
+from longattn._spec.signatures.attention import CUDA_TILED_SIZES, HOPPER_SIZES
 
 pytestmark = pytest.mark.emulated
 #: float16 and bfloat16 share a generator, so one of them stands for both where that is the point.
@@ -32,10 +32,11 @@ def test_full_heads_on_interior_and_edge_tiles(size, dtype, device):
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 @pytest.mark.parametrize("sizes", [(1, 19), (33, 8), (80, 65), (24, 97), (255, 130)], ids=str)
-def test_padded_heads_with_every_option(sizes, dtype, device):
+@pytest.mark.parametrize("queries", [37, 67])  # Too few for Hopper's kernels, and enough.
+def test_padded_heads_with_every_option(queries, sizes, dtype, device):
     size, value_size = sizes
     query, key, value = oracle.inputs(
-        37, 70, key_heads=1, size=size, value_size=value_size, dtype=dtype, device=device
+        queries, 70, key_heads=1, size=size, value_size=value_size, dtype=dtype, device=device
     )
     mask = random(1, 70) < 0.8
     padded = ~mask.to(device)[:, None, :, None]
@@ -43,6 +44,17 @@ def test_padded_heads_with_every_option(sizes, dtype, device):
     documents = (torch.arange(70)[None] + 30) // 40
     options = {"key_mask": mask, "segment_ids": documents, "softcap": 2.0, "dropout_p": 0.25}
     oracle.check(query, key, value, Window(30, 9), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", HOPPER_SIZES)
+def test_a_walk_that_laps_its_ring_of_descriptions(size, dtype, device):
+    """Late tiles differ from the early ones whose places they take."""
+    query, key, value = oracle.inputs(780, key_heads=1, size=size, dtype=dtype, device=device)
+    mask = (torch.arange(780)[None] - 700).abs() > 5
+    padded = ~mask.to(device)[:, None, :, None]
+    key, value = key.masked_fill(padded, math.nan), value.masked_fill(padded, math.nan)
+    oracle.check(query, key, value, Window(None, 0), key_mask=mask)
 
 
 @EITHER_ARITHMETIC

@@ -13,6 +13,7 @@ NOT_RUN = {
     "*::test_the_tensors_device_need_not_*": "a second GPU",
     "*::test_more_batch_items_than_*": "70,000 batch items, which would take a minute",
     "*::test_long_enough_to_be_split_into_jobs*": "the lengths at which the CPU splits its work",
+    "*/test_full_load.py::*": "launches that fill a GPU",
     "*/test_large.py::*": "tensors of more than 2**31 elements, which would take hours",
     "*transformer_encoder[[]*-True-[ni]*": "nested tensors, for which torch has no kernels here",
 }

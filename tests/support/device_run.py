@@ -1,7 +1,8 @@
 """The plug-in of a run with `--device=cuda` or `--device=emulated`.
 
 It picks the tests that take a device. The run fails if one is skipped, or if all of them ran and
-some CUDA kernel was never launched.
+some CUDA kernel was never launched. A test of attention in half precision runs twice: with the
+device's best kernels, and with those that every card has.
 """
 
 import functools
@@ -10,13 +11,16 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 
 from longattn import runtime
-from longattn._spec.targets import CUDA
+from longattn._spec.targets import CUDA, HOPPER
+from longattn.ops._backends.cuda import tiled
 from longattn.runtime import _loader
 
 _OTHER_GROUPS = {"toolchain", "integration"}
 _TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\b(device|no_waiting)\b", re.MULTILINE)
+_OF_ATTENTION = {"attention", "patterns", "dropins"}
 _NARROWING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--last-failed"}
 
 
@@ -47,9 +51,24 @@ class DeviceRun:
             return not _TAKES_A_DEVICE.search(collection_path.read_text()) or None
         return None
 
+    def pytest_generate_tests(self, metafunc):
+        if (
+            "dtype" in metafunc.fixturenames
+            and metafunc.definition.path.parent.name in _OF_ATTENTION
+        ):
+            metafunc.parametrize("generation", ["best", "any"], indirect=True)
+
+    @pytest.fixture(autouse=True)
+    def generation(self, request, monkeypatch):
+        if getattr(request, "param", None) == "any":
+            monkeypatch.setattr(tiled, "is_hopper", lambda device: False)
+
     def pytest_collection_modifyitems(self, config, items):
         def takes_the_device(item):
             own = item.callspec.params if hasattr(item, "callspec") else {}
+            halves = own.get("dtype") in (torch.float16, torch.bfloat16)
+            if own.get("generation") == "any" and not halves:
+                return False
             return "device" in item.fixturenames and "device" not in own
 
         keep(config, items, takes_the_device)
@@ -99,7 +118,8 @@ def keep(config, items, wanted):
 
 def built_kernels():
     library = _loader.find_library(_loader.read_manifest(_loader.kernel_folder()), CUDA)
-    return set(library.kernels if library else ())
+    hopper = tiled.is_hopper(torch.device("cuda", 0))
+    return {name for name in (library.kernels if library else ()) if hopper or HOPPER not in name}
 
 
 def _narrowing(config, tests):

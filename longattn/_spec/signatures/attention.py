@@ -11,6 +11,10 @@ MARK_SHIFT = 5  # Key `j` is bit `j % 32` of word `j >> MARK_SHIFT` in a row of 
 BIAS_MARGIN = 16
 #: The tiled CUDA kernels pad a head to the next of these sizes. Past them, the wide ones serve.
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
+#: The sizes of the half-precision tiled kernels for Hopper, and the tensors that they do not take.
+HOPPER_SIZES = (64, 128, 256)
+NOT_ON_HOPPER = "bias", "half_bias", "cells", "marks", "boxes", "lines"
+FIXED_ON_HOPPER = {"fold": 1, "spread": 1, "suspend": 0, "laps": 1}
 #: On CUDA, so many of a line's rows count as one block's when its columns are split.
 CUDA_SPLIT_ROWS = 128
 #: Past this head size, the wide tiled CPU kernels serve. Their scratch spans twice the pages.

@@ -5,8 +5,9 @@ The common names of `ir` are here too, so that a kernel needs one import.
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import tirx
@@ -135,12 +136,16 @@ class Definition(ir.Function):
     def function(self) -> "tirx.PrimFunc":
         return self.result.with_attr("tirx.noalias", True)
 
-    def launch(self, blocks: Expr, threads: int, resident: int = 1) -> tuple[Expr, Expr]:
+    def launch(
+        self, blocks: Expr, threads: int, resident: int = 1, divisors: Sequence[Expr] = ()
+    ) -> tuple[Expr, Expr]:
         """Start the device code, and return the int32 indices of the block and the thread.
 
         The grid has one dimension, as only that one goes past 65,535. The compiler keeps to few
-        enough registers for `resident` blocks to share a multiprocessor.
+        enough registers for `resident` blocks to share a multiprocessor. A GPU has no integer
+        division, so name as `divisors` the int32 variables that `div` and `mod` will meet often.
         """
+        self.divisions |= {x: _division_by(x) for x in divisors if isinstance(x, tirx.Var)}
         # Unguarded, TVM would wrap an oversized grid around, and give an empty one a block.
         enter, blocks = self._frames.enter_context, let(cast(blocks, "int64"), "blocks")
         rule = f"A CUDA launch has at most {MAX_BLOCKS:,} blocks"
@@ -154,6 +159,16 @@ class Definition(ir.Function):
     def leave_unless(self, condition: Expr) -> None:
         """Skip the rest of the kernel unless a condition holds."""
         self._frames.enter_context(when(condition))
+
+    def specialise(self, a: ir.Declared, absent: Sequence[str], fixed: Mapping[str, int]) -> None:
+        """Refuse some optional tensors, and other values of some scalars. Their code then dies."""
+        for name in absent:
+            array = getattr(a, name)
+            self.require(negate(ir.given(array)), f"This kernel takes no {name}.")
+            array.shape = [const(0, "int64"), *array.shape[1:]]
+        for name in (name for name in fixed if name in vars(a)):
+            vars(a)[name], free = const(fixed[name], dtype_of(vars(a)[name])), vars(a)[name]
+            self.require(free == fixed[name], f"This kernel takes a {name} of {fixed[name]}.")
 
     def local(self, shape: Sequence[int], dtype: str, name: str) -> Array:
         return registers(shape, dtype, name=name)
@@ -170,6 +185,18 @@ class Definition(ir.Function):
         return _GlobalArray(T.arg(name, buffer), dtype, strides, offset, shape)
 
 
+def _division_by(divisor: Expr) -> Callable[[Expr], Expr]:
+    """The host finds 2**63 / divisor, rounded up. Below 2**31, its error changes no quotient."""
+    wide = cast(maximum(divisor, 1), "uint64")
+    inverse = let(div(const(2**63 - 1, "uint64"), wide) + const(1, "uint64"), "inverse")
+
+    def divide(dividend: Expr) -> Expr:
+        doubled = cast(cast(dividend, "uint32") << const(1, "uint32"), "uint64")
+        return cast(call("uint64", "__umul64hi", doubled, inverse), "int32")
+
+    return divide
+
+
 def generator(signature: Signature) -> Callable[[Callable[..., None]], Callable[..., Any]]:
     """Make a generator of `body(kernel, arguments, **tile)`."""
 
@@ -179,6 +206,11 @@ def generator(signature: Signature) -> Callable[[Callable[..., None]], Callable[
         return kernel.function
 
     return lambda body: functools.partial(generate, body)
+
+
+def is_fixed(argument: Expr) -> bool:
+    """Tell whether `Definition.specialise` has made a constant of a scalar."""
+    return isinstance(argument, tirx.IntImm)
 
 
 def sizes(names: str) -> list[Expr]:
@@ -235,9 +267,9 @@ def flat_view(buffer: Any, dtype: str, scope: str) -> Any:
     return T.decl_buffer((length,), dtype, data=buffer.data, scope=scope, align=1, layout=None)
 
 
-def _allocate(shape: Sequence[int], dtype: str, scope: str, name: str) -> Array:
+def _allocate(shape: Sequence[int], dtype: str, scope: str, name: str, align: int = 16) -> Array:
     stored = ir.storage_type(dtype)
-    buffer = T.alloc_buffer((math.prod(shape),), stored, scope=scope, align=16, layout=None)
+    buffer = T.alloc_buffer((math.prod(shape),), stored, scope=scope, align=align, layout=None)
     return Array(IRBuilder.name(name, buffer), dtype, ir.dense_strides(shape), 0, shape)
 
 
@@ -257,18 +289,23 @@ def shared(shape: Sequence[int], dtype: str, name: str = "shared") -> Array:
     return _allocate(shape, dtype, "shared", name)
 
 
-def dynamic_shared(*arrays: tuple[Sequence[int], str]) -> list[Array]:
+def shared_starts(*arrays: tuple[Sequence[int], str]) -> list[int]:
+    """Return the byte at which `dynamic_shared` starts each array, and then the total."""
+    sizes = (-(-math.prod(shape) * ITEM_BYTES[dtype] // 16) * 16 for shape, dtype in arrays)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
+def dynamic_shared(
+    *arrays: tuple[Sequence[int], str], limit: int = MAX_SHARED_BYTES, align: int = 16
+) -> list[Array]:
     """Allocate all of a kernel's dynamic shared memory: one array for each (shape, dtype)."""
-    starts = [0]
-    for shape, dtype in arrays:
-        starts.append(starts[-1] + -(-math.prod(shape) * ITEM_BYTES[dtype] // 16) * 16)
-    total = starts.pop()
-    if total > MAX_SHARED_BYTES:
+    *starts, total = shared_starts(*arrays)
+    if total > limit:
         raise ValueError(
-            f"A block has {MAX_SHARED_BYTES} bytes of shared memory, got a need for {total}. "
+            f"A block has {limit} bytes of shared memory, got a need for {total}. "
             "Choose smaller tiles."
         )
-    pool = _allocate((total,), "uint8", "shared.dyn", "pool").buffer
+    pool = _allocate((total,), "uint8", "shared.dyn", "pool", align).buffer
     size = tirx.IntImm("int64", total)
     T.add_to_parent(tirx.AttrStmt(0, "tirx.dyn_smem_bytes", size, tirx.Evaluate(0)))
     return [
@@ -281,6 +318,11 @@ def dynamic_shared(*arrays: tuple[Sequence[int], str]) -> list[Array]:
         )
         for (shape, dtype), start in zip(arrays, starts, strict=True)
     ]
+
+
+def shared_address(pointer: Expr) -> Expr:
+    """Return the uint32 place in shared memory of an `Array.address`."""
+    return T.cuda.cvta_generic_to_shared(pointer)
 
 
 def widen(stored: Expr, dtype: str) -> Expr:
@@ -338,7 +380,7 @@ def ballot(condition: Expr) -> Expr:
 
 
 def warp_any(condition: Expr) -> Expr:
-    return ballot(condition) != const(0, "uint32")
+    return let(T.call_extern("int32", "__any_sync", _all_lanes(), condition)) != 0
 
 
 def warp_integer(operation: str, value: Expr) -> Expr:

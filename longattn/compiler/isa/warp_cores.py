@@ -17,8 +17,7 @@ from longattn._spec.signatures import GRAIN_BYTES
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
 
-THREADS = 128
-WARPS = THREADS // WARP
+_THREADS = 128
 
 
 class Place(NamedTuple):
@@ -38,18 +37,22 @@ class Rows:
 
     array: Array  # (heads, length, size), with rows of whole and aligned grains.
     size: Expr
+    stride: Expr  # In bytes. Launch code ensures that it fits 32 bits, so one instruction steps.
 
     @classmethod
-    def of(cls, tensor: Array, batch: Expr, head: Expr, first_column: Expr = 0) -> "Rows":
-        size = cu.cast(tensor.shape[3], "int32") - first_column
-        return cls(tensor.at(batch).moved(head, 0, first_column), size)
+    def of(cls, tensor: Array) -> "Rows":
+        """Call this before the launch, and `of_head` in device code."""
+        stride = cu.cast(tensor.strides[2] * cu.ITEM_BYTES[tensor.dtype], "uint32")
+        return cls(tensor, cu.let(cu.cast(tensor.shape[3], "int32")), cu.let(stride, "stride"))
+
+    def of_head(self, batch: Expr, head: Expr, first_column: Expr = 0) -> "Rows":
+        array = self.array.at(batch).moved(head, 0, first_column)
+        return Rows(array, self.size - first_column, self.stride)
 
     def at(self, place: Place, column: Expr = 0) -> Array:
         """Return the bytes of a row, from a column onwards. No token gives the first."""
-        # Launch code ensures that the stride fits 32 bits, which makes this one instruction.
-        stride = cu.cast(self.array.strides[1] * cu.ITEM_BYTES[self.array.dtype], "uint32")
         position = cu.cast(cu.maximum(place.position, 0), "uint32")
-        distance = cu.cast(position, "int64") * cu.cast(stride, "int64")
+        distance = cu.cast(position, "int64") * cu.cast(self.stride, "int64")
         return self.array.bytes(place.member, 0, column).moved(distance)
 
     def load_grain(self, place: Place, column: Expr) -> Array:
@@ -66,13 +69,19 @@ class Cores(ABC):
 
     lanes: int
     run: int  # How many of a thread's sums are neighbours in a row.
+    together = 1  # So many warps take part in one product, and may not branch apart around it.
+    alignment = GRAIN_BYTES  # Of a tile.
+    heights: tuple[int, ...]
+    column_step: int
 
     def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
         self.dtype, self.size, self.rows, self.columns = dtype, size, rows, columns
-        self.thread = thread
+        self.thread, self.warps = thread, self.threads_for(size, rows, columns) // WARP
         self.lane = cu.let(thread & (WARP - 1), "lane")
-        self.warp_rows = rows // WARPS
-        self.first_row = cu.let((thread >> 5) * self.warp_rows, "first_row")
+        # Through a shuffle, the compiler learns that all lanes have the same number.
+        self.warp = cu.let(cu.shuffle(thread >> 5, 0) & (self.warps - 1), "warp")
+        self.warp_rows = rows // self.warps
+        self.first_row = cu.let(self.warp * self.warp_rows, "first_row")
         self.thread_rows = self.warp_rows * self.lanes // WARP
         self.thread_columns = columns // self.lanes
         self.grain = GRAIN_BYTES // cu.ITEM_BYTES[dtype]  # In elements.
@@ -83,6 +92,29 @@ class Cores(ABC):
         # This many threads move neighbouring grains of one row.
         self.team = math.gcd(size // self.grain, 8)
         self._group, self._member = cu.div(self.lane, self.lanes), cu.mod(self.lane, self.lanes)
+
+    @classmethod
+    def threads_for(cls, size: int, rows: int, columns: int) -> int:
+        """Return the size of the block for a tile, or refuse the tile."""
+        step = cls.column_step
+        if rows not in cls.heights or columns not in range(step, _THREADS + 1, step) or size % 32:
+            raise ValueError(
+                f"This tile has one of {cls.heights} rows, up to {_THREADS} columns in steps of "
+                f"{step}, and a head size in steps of 32, got {rows}, {columns} and {size}."
+            )
+        return _THREADS
+
+    @staticmethod
+    def shared_bytes(resident: int) -> int:
+        """Return the most shared memory that a block may have."""
+        return cu.MAX_SHARED_BYTES
+
+    def wait(self) -> None:  # noqa: B027
+        """Finish the products that have been started. Only then may their results be used."""
+
+    def publish(self) -> None:
+        """Let every warp's products read what has arrived in shared memory."""
+        cu.barrier()
 
     def row(self, r: Expr) -> Expr:
         """The row of the tile that is a thread's `r`th."""
@@ -110,14 +142,15 @@ class Cores(ABC):
 
     def copy(self, count: int, places: Places, *pairs: tuple[Array, Rows]) -> None:
         """Start to fill each pair's tile from its rows. No token gives zeros."""
-        at_once = THREADS // self.team
+        at_once = self.warps * WARP // self.team
         grain = cu.let(cu.mod(self.thread, self.team), "grain")
-        with cu.unrolled(-(-count // at_once)) as turn:
-            row = cu.let(turn * at_once + cu.div(self.thread, self.team), "row")
-            with cu.when(row < count if count % at_once else True):
-                place = Place(*map(cu.let, places(row)))
+        own = cu.let(cu.div(self.thread, self.team), "row")
+        firsts = range(0, count, at_once)
+        sources = [places(cu.minimum(first + own, count - 1)) for first in firsts]
+        for first, place in zip(firsts, [Place(*map(cu.let, x)) for x in sources], strict=True):
+            with cu.when(first + own < count if first + at_once > count else True):
                 for tile, rows in pairs:
-                    self._copy_row(tile, row, grain, rows, place)
+                    self._copy_row(tile.moved(first * self.pitch), own, grain, rows, place)
 
     def _copy_row(self, tile: Array, row: Expr, grain: Expr, rows: Rows, place: Place) -> None:
         source = rows.at(place, grain * self.grain)
@@ -171,31 +204,22 @@ class Cores(ABC):
 class TensorCores(Cores):
     """float16 and bfloat16, with mma.m16n8k16 and float32 sums."""
 
-    lanes, run = 4, 2
+    lanes, run, heights, column_step = 4, 2, (64, 128), 16
 
     def column(self, c: Expr) -> Expr:
         return cu.div(c, 2) * 8 + cu.mod(c, 2) + self._member * 2
 
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
-        steps, slabs = self.size // 16, self.thread_rows // 2
-        own = own.moved(self.first_row * self.pitch)
-
-        def load(fragments: Array, step: Expr) -> None:
-            with cu.unrolled(slabs) as slab:
-                self._load(fragments.at(slab), own, slab, step, "a")
-
-        if hold:
-            held = cu.registers((steps, slabs, 4), "uint32", name="held")
-            with cu.unrolled(steps) as step:
-                load(held.at(step), step)
+        held = self._held(own) if hold else None
 
         def multiply(visited: Array) -> Array:
             scores = self._scores()
-            with cu.unrolled(steps) as step:
-                if hold:
+            with cu.unrolled(self.size // 16) as step:
+                if held:
                     left = held.at(step)
                 else:
-                    load(left := cu.registers((slabs, 4), "uint32", name="a"), step)
+                    left = cu.registers((self.thread_rows // 2, 4), "uint32", name="a")
+                    self._load_own(left, own, step)
                 with cu.unrolled(self.columns // 16) as n:
                     right = cu.registers((4,), "uint32", name="b")
                     self._load(right, visited, n, step, "b")
@@ -225,13 +249,8 @@ class TensorCores(Cores):
         return scores
 
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
-        slabs = self.thread_rows // 2
         with cu.unrolled(self.columns // 16) as step:
-            # Two neighbouring tiles of results are laid out like one left operand.
-            left = cu.registers((slabs, 4), "uint32", name="a")
-            with cu.each(slabs, 4) as (slab, i):
-                r, c = 2 * slab + cu.mod(i, 2), 4 * step + cu.div(i, 2) * 2
-                (left[slab, i],) = cu.pack([weights[r, c], weights[r, c + 1]], self.dtype)
+            left = self._packed(weights, step)
             with cu.unrolled(width // 16) as n:
                 right = cu.registers((4,), "uint32", name="b")
                 self._load(right, visited, step, n, "transposed b")
@@ -239,20 +258,45 @@ class TensorCores(Cores):
 
     def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
         # A thread has 4 bytes of each grain. Through shared memory, it gets whole grains.
+        own = own.moved(self.first_row * self.pitch)
         cu.warp_barrier()
-        with cu.each(self.thread_rows, width // self.grain) as (r, grain):
-            pair = own.words(self.offset(self.row(r), 0, grain) + self._member * 2)
-            (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
+        self._put(sums, width, own)
         cu.warp_barrier()
         at_once = WARP // self.team
         grain = cu.let(cu.mod(self.lane, self.team), "grain")
         with cu.each(self.warp_rows // at_once, width // self.grain // self.team) as (turn, i):
-            row = cu.let(self.first_row + turn * at_once + cu.div(self.lane, self.team), "row")
-            target = Place(*map(cu.let, places(row)))
+            row = cu.let(turn * at_once + cu.div(self.lane, self.team), "row")
+            target = Place(*map(cu.let, places(self.first_row + row)))
             column = cu.let((i * self.team + grain) * self.grain)
+            bits = own.words(self.offset(row, grain, i * self.team)).load_vector(0, 4)
+            to = out.at(target, column).words(0)
             with cu.when(target.position >= 0, column < out.size):
-                bits = own.words(self.offset(row, grain, i * self.team)).load_vector(0, 4)
-                out.at(target, column).words(0).store_vector(0, bits)
+                to.store_vector(0, bits)
+
+    def _put(self, sums: Array, width: int, tile: Array) -> None:
+        """Round a warp's sums into the first rows of a tile."""
+        with cu.each(self.thread_rows, width // self.grain) as (r, grain):
+            pair = tile.words(self.offset(r * 8 + self._group, 0, grain) + self._member * 2)
+            (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
+
+    def _held(self, own: Array) -> Array:
+        """Load a warp's rows, as the left operands of all steps."""
+        held = cu.registers((self.size // 16, self.thread_rows // 2, 4), "uint32", name="held")
+        with cu.unrolled(self.size // 16) as step:
+            self._load_own(held.at(step), own, step)
+        return held
+
+    def _load_own(self, left: Array, own: Array, step: Expr) -> None:
+        with cu.unrolled(self.thread_rows // 2) as slab:
+            self._load(left.at(slab), own.moved(self.first_row * self.pitch), slab, step, "a")
+
+    def _packed(self, weights: Array, step: Expr) -> Array:
+        """Two neighbouring tiles of results are laid out like one left operand."""
+        left = cu.registers((self.thread_rows // 2, 4), "uint32", name="a")
+        with cu.each(*left.shape) as (slab, i):
+            r, c = 2 * slab + cu.mod(i, 2), 4 * step + cu.div(i, 2) * 2
+            (left[slab, i],) = cu.pack([weights[r, c], weights[r, c + 1]], self.dtype)
+        return left
 
     def _load(self, fragment: Array, tile: Array, down: Expr, across: Expr, operand: str) -> None:
         """Load the 16 by 16 square (down, across) of a tile as one kind of mma operand."""
@@ -279,7 +323,7 @@ class TensorCores(Cores):
 class PlainCores(Cores):
     """float32, with ordinary fused multiply-adds on a small tile of registers."""
 
-    lanes, run = 8, 4
+    lanes, run, heights, column_step = 8, 4, (16, 32, 64, 128), 8
 
     def column(self, c: Expr) -> Expr:
         return c * self.lanes + self._member
@@ -339,14 +383,3 @@ class PlainCores(Cores):
 
     def _grain(self, tile: Array, row: Expr, grain: Expr) -> list[Expr]:
         return tile.load_vector(self.offset(row, grain), self.grain)
-
-
-def cores_for(dtype: str, size: int, rows: int, columns: int, thread: Expr) -> Cores:
-    halves = dtype in cu.PTX_HALVES
-    heights, step = ((64, 128), 16) if halves else ((16, 32, 64, 128), 8)
-    if rows not in heights or columns not in range(step, THREADS + 1, step) or size % 32:
-        raise ValueError(
-            f"A {dtype} tile has one of {heights} rows, up to {THREADS} columns in steps of "
-            f"{step}, and a head size in steps of 32, got {rows}, {columns} and {size}."
-        )
-    return (TensorCores if halves else PlainCores)(dtype, size, rows, columns, thread)

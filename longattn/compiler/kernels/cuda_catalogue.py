@@ -2,6 +2,7 @@
 
 from longattn._spec.kernel import Kernel
 from longattn._spec.signatures import attention, products
+from longattn._spec.targets import HOPPER
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 # By padded head size, a tile for each of these kernels: its rows, its columns, how many blocks
@@ -12,6 +13,7 @@ _TILED_STEPS = (
     (attention.CUDA_TILED_BACKWARD_QUERY, "tiled.cuda.backward:query"),
     (attention.CUDA_TILED_BACKWARD_KEY, "tiled.cuda.backward:key"),
 )
+_HALVES = "float16", "bfloat16"
 _TILE_FIELDS = ("rows", "columns", "resident", "hold")
 #: A wide kernel writes so many columns a block, with that size's tile.
 _WIDE_SIZES = 256, 256, 128
@@ -19,8 +21,15 @@ _TENSOR_CORE_TILES = {
     32: ((128, 32, 2, 1), (128, 32, 2, 1), (128, 32, 2, 0)),
     64: ((128, 32, 2, 1), (128, 32, 2, 0), (64, 64, 2, 1)),
     96: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
-    128: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
+    128: ((64, 64, 2, 1), (64, 32, 2, 1), (64, 32, 2, 0)),
     256: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
+}
+# Hopper's hold no rows. The last number is how many tiles of columns fit in shared memory.
+_HOPPER_FIELDS = ("rows", "columns", "resident", "stages")
+_HOPPER_TILES = {
+    64: ((128, 64, 2, 2), (128, 64, 2, 2), (64, 64, 2, 2)),
+    128: ((128, 64, 2, 2), (64, 64, 2, 2), (64, 64, 2, 2)),
+    256: ((128, 64, 1, 2), (64, 64, 1, 2), (64, 64, 1, 2)),
 }
 _FLOAT32_TILES = {
     32: ((64, 64, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
@@ -33,7 +42,7 @@ _FLOAT32_TILES = {
 
 def kernels() -> list[Kernel]:
     """Return all kernels."""
-    return [*_tiled(), *_gather(), *_products()]
+    return [*_tiled(), *_tiled_for_hopper(), *_gather(), *_products()]
 
 
 def _tiled() -> list[Kernel]:
@@ -42,7 +51,7 @@ def _tiled() -> list[Kernel]:
     tile = {"rows": 64, "columns": 32, "resident": 2}
     found += family(attention.CUDA_TILED_BACKWARD_BIAS, "tiled.cuda.backward:bias", tile, {})
     kinds = (
-        (("float16", "bfloat16"), _TENSOR_CORE_TILES, 64, 16),
+        (_HALVES, _TENSOR_CORE_TILES, 64, 16),
         (("float32",), _FLOAT32_TILES, 16, 8),
     )
     for dtypes, tiles, fewest_rows, fewest_columns in kinds:
@@ -57,6 +66,21 @@ def _tiled() -> list[Kernel]:
                     "hold": (0,) if wide or dtypes == ("float32",) else (0, 1),
                 }
                 found += family(*step, tile, space, dtypes, suffix, size=size, wide=wide)
+    return found
+
+
+def _tiled_for_hopper() -> list[Kernel]:
+    space = {
+        "rows": (64, 128),
+        "columns": (32, 64, 128),
+        "resident": (1, 2, 3, 4),
+        "stages": (2, 3),
+    }
+    found = []
+    for size in attention.HOPPER_SIZES:
+        for step, values in zip(_TILED_STEPS, _HOPPER_TILES[size], strict=True):
+            tile = dict(zip(_HOPPER_FIELDS, values, strict=True))
+            found += family(*step, tile, space, _HALVES, f"_{size}{HOPPER}", size=size, hopper=1)
     return found
 
 

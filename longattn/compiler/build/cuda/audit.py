@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from longattn._spec.targets import HOPPER
 from longattn.compiler import pins
 from longattn.compiler.build.cuda import nvcc
 from longattn.compiler.build.errors import BuildError, run_tool
@@ -26,15 +27,16 @@ def check_kernel(name: str, code: bytes, toolkit: nvcc.Toolkit, tiled_by_hand: b
     problems = []
     chosen = tiled_by_hand and toolkit.version == pins.NVCC["nvidia-cuda-nvcc"]
     for target, spill in _spills(code, toolkit):
-        if chosen and int(target.removeprefix("sm_")) in nvcc.ARCHITECTURES:
+        if chosen and int(target.strip("sm_a")) in nvcc.ARCHITECTURES:
             problems.append(spill)
         else:
             print(f"warning: {spill}", file=sys.stderr)
     if fnmatchcase(name, TENSOR_CORE_KERNELS):
+        product = "HGMMA" if name.endswith(HOPPER) else "HMMA"
         problems += [
-            f"{name} has no HMMA instruction for {target}, so it uses no tensor core"
+            f"{name} has no {product} instruction for {target}, so it uses no tensor core"
             for target, text in sections(dump("-sass", code, toolkit), "elf")
-            if "HMMA" not in text
+            if product not in text
         ]
     elif fnmatchcase(name, _EXACT_KERNELS) and "mma." in dump("-ptx", code, toolkit):
         problems.append(f"{name} uses tensor cores, which round float32")
@@ -58,7 +60,7 @@ def dump(option: str, code: bytes, toolkit: nvcc.Toolkit) -> str:
 def sections(text: str, kind: str) -> Iterator[tuple[str, str]]:
     """Split cuobjdump's output into (architecture, text) for each piece of "elf" or "ptx" code."""
     for section in re.split(r"^Fatbin ", text, flags=re.MULTILINE):
-        if match := re.match(rf"{kind} code:\n=+\narch = (sm_\d+)", section):
+        if match := re.match(rf"{kind} code:\n=+\narch = (sm_\d+a?)", section):
             yield match[1], section
 
 

@@ -55,7 +55,8 @@ def _missing_code(library: bytes, kernels: Sequence[str], cuda: nvcc.Setup) -> I
         for function in re.findall(r"\.entry (\w+)", text)
     }
     for kernel in kernels:
-        if missing := [name for name in cuda.code_names if (name, f"{kernel}_kernel") not in found]:
+        wanted = cuda.code_names(kernel)
+        if missing := [name for name in wanted if (name, f"{kernel}_kernel") not in found]:
             yield f"{kernel} has no device code for {', '.join(missing)}"
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from longattn._spec.targets import HOPPER
 from longattn.compiler import pins
 from longattn.compiler.build import zig
 from longattn.compiler.build.errors import BuildError, run_tool
@@ -86,9 +87,10 @@ class Setup:
     targets: tuple[int, ...] = ARCHITECTURES
     machine: str = platform.machine()
 
-    @property
-    def code_names(self) -> list[str]:
+    def code_names(self, kernel: str = "") -> list[str]:
         """The machine code for each target, then the PTX."""
+        if kernel.endswith(HOPPER):
+            return ["sm_90a", "compute_90a"]
         return [*(f"sm_{target}" for target in self.targets), f"compute_{ARCHITECTURES[0]}"]
 
 
@@ -125,10 +127,10 @@ def architectures(extra: Iterable[str | int] = ()) -> tuple[int, ...]:
     return tuple(sorted(numbers))
 
 
-def compile_object(source: str, cuda: Setup) -> bytes:
+def compile_object(source: str, cuda: Setup, kernel: str = "") -> bytes:
     """Compile one translation unit to an ELF object, with machine code for every target."""
     # One PTX serves all targets, so the slow front end runs once.
-    ptx, code = cuda.code_names[-1], ",".join(cuda.code_names)
+    ptx, code = cuda.code_names(kernel)[-1], ",".join(cuda.code_names(kernel))
     with tempfile.TemporaryDirectory(prefix="longattn-") as name:
         folder = Path(name)
         _prepare(folder, cuda.machine)

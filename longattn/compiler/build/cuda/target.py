@@ -1,5 +1,6 @@
 """The CUDA library, as the build driver sees it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +43,7 @@ class Cuda:
 
     @property
     def architectures(self) -> Sequence[str]:
-        return self.setup.code_names
+        return self.setup.code_names()
 
     def toolchain(self) -> Mapping[str, str]:
         pins.check(pins.TVM | pins.HOST)
@@ -62,7 +63,8 @@ class Cuda:
         text = source(kernel, generator)
         # Lowering is quick and nvcc is slow, so an edit that leaves a source alone costs little.
         key = make_key(cu=text, nvcc=self._nvcc_inputs())
-        code = Cache(cache_folder).get_or_make(key, lambda: nvcc.compile_object(text, self.setup))
+        make = functools.partial(nvcc.compile_object, text, self.setup, kernel.name)
+        code = Cache(cache_folder).get_or_make(key, make)
         audit.check_kernel(kernel.name, code, self.setup.toolkit, not kernel.interface)
         return code
 

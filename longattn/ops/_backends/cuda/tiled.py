@@ -1,5 +1,6 @@
 """Launches tiled attention on CUDA. `interface.AttentionLauncher` is the contract."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,14 +10,17 @@ from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures import Signature
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW
+from longattn._spec.targets import HOPPER
 from longattn.ops._backends.cuda._tensors import runs, waves
 from longattn.ops._backends.interface import line_sizes, widest
 from longattn.ops._backends.launch import Arguments, launch
+from longattn.runtime import _cuda
 
 #: A launch aims for two blocks on each of an H100's multiprocessors. The number is the same for
 #: every GPU, so the bits do not depend on it.
 _BLOCKS = 264
 _FEWEST_COLUMNS = 128  # Of a split.
+_FEWEST_HOPPER_ROWS = 64  # Of a line. Its products take so many at once.
 _SIDE = "lists", "indices", "lines", "order"  # The tables that differ for queries and keys.
 
 
@@ -76,21 +80,42 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
     columns = min(run["left"] + run["right"] + CUDA_SPLIT_ROWS, others // run["dilation"])
     spread = min(-(-_BLOCKS // lines), columns // _FEWEST_COLUMNS)
     fewest = 1 if "lines" in run else -(-rows // CUDA_SPLIT_ROWS)  # Of a line's blocks.
-    size = next((x for x in signatures.CUDA_TILED_SIZES if x >= widest(run)), "wide")
+    suffix = _suffix(signatures.CUDA_TILED_SIZES, run)
     if spread < 2 * fewest or run["suspend"]:
-        launch(signature, first, run, f"_{size}")
+        if longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(run):
+            run |= {"unit_count": run["unit_count"] * run["fold"], "fold": 1}
+            suffix = _suffix(signatures.HOPPER_SIZES, run) + HOPPER
+        launch(signature, first, run, suffix)
         return
     slots, run["spread"] = lines * spread * min(rows, CUDA_SPLIT_ROWS), spread
     sums = [first.new_empty((slots, run[x].shape[3]), dtype=torch.float32) for x in results]
     if results == ["out"]:
         run["split_softmax"] = sums[0].new_empty((slots, 2))
-    launch(
-        signature, first, run | {"split_sums": sums[0], "split_value_sums": sums[-1]}, f"_{size}"
-    )
+    launch(signature, first, run | {"split_sums": sums[0], "split_value_sums": sums[-1]}, suffix)
     if results != ["out"]:
         del run["lse"]
     for name, parts in zip(results, sums, strict=True):
         launch(signatures.CUDA_TILED_MERGE, first, run | {"result": run[name], "split_sums": parts})
+
+
+def _suffix(sizes: Sequence[int], run: Arguments) -> str:
+    return next((f"_{size}" for size in sizes if size >= widest(run)), "_wide")
+
+
+def _suits_hopper(run: Arguments) -> bool:
+    return (
+        run["query"].dtype is not torch.float32
+        and widest(run) <= signatures.HOPPER_SIZES[-1]
+        and not run["suspend"]
+        and run.keys().isdisjoint(signatures.NOT_ON_HOPPER)
+        and is_hopper(run["query"].device)
+    )
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Its kernels run on no other generation, not even a later one."""
+    return _cuda.probe(device.index or 0).capability == (9, 0)
 
 
 def _hulls(boxes: Tensor, keys: int) -> Tensor:

@@ -5,7 +5,7 @@ keys, so every result has one writer and no atomics are needed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from longattn._spec.signatures import GRAIN_BYTES
@@ -15,21 +15,22 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
-from longattn.compiler.isa.warp_cores import THREADS
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
-from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Product, Statistics, ThreadBlock
+from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Products, Statistics, ThreadBlock
 from longattn.compiler.kernels.tiled.cuda.visit import Visit
+
+_THREADS = 128
 
 
 @cu.generator(signatures.CUDA_TILED_STATISTICS)
 def statistics(kernel: cu.Definition, a: Declared) -> None:
     """Write what `Statistics` reads, for each query."""
     team, grain = 8, GRAIN_BYTES // cu.ITEM_BYTES[a.dtype]
-    tiles = cu.ceil_div(a.queries, THREADS // team)
-    block, thread = kernel.launch(a.batch * a.heads * tiles, THREADS)
+    tiles = cu.ceil_div(a.queries, _THREADS // team)
+    block, thread = kernel.launch(a.batch * a.heads * tiles, _THREADS)
 
     batch, head, tile = cu.unravel(block, a.heads, tiles)
-    position = cu.let(tile * (THREADS // team) + cu.div(thread, team))
+    position = cu.let(tile * (_THREADS // team) + cu.div(thread, team))
     where, real, total = (batch, head, position), position < a.queries, cu.Variable(0.0)
     first, end = cu.mod(thread, team) * grain, cu.cast(a.value_size, "int32")
     with cu.when(real), cu.loop(first, end, team * grain) as column:
@@ -49,8 +50,8 @@ def query(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     block = ThreadBlock(kernel, a, size, [a.grad_query], [0], queries=Statistics, **tile)
     known, sums = _of_rows(block), block.cores.accumulator(size)
     large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
-    with block.visits() as (visit, products):
-        step = _Gradients(block, visit, products, known)
+    with block.visits() as (visit, multiply):
+        step = _Gradients(block, visit, multiply, known)
         step.run(large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
     block.store_gradient(sums, a.scale, 0, a.grad_query, a.split_sums)
 
@@ -65,15 +66,14 @@ def key(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     tile |= {"queries": Statistics, "owns_keys": True, "width": width}
     block = ThreadBlock(kernel, a, size, [a.grad_key, a.grad_value], [0, 1], **tile)
     key_sums, value_sums = (block.cores.accumulator(width) for _ in range(2))
-    with block.visits() as (visit, products):
+    with block.visits() as (visit, multiply):
 
         def accumulate(weights: Array, grads: Array) -> None:
             block.accumulate(value_sums, weights, visit, 1)
             block.accumulate(key_sums, grads, visit, 0)
 
-        large = immoderate(block.cores.thread_columns, lambda c: visit.extra(Statistics.LSE, c))
-        step = _Gradients(block, visit, products, lambda field, r, c: visit.extra(field, c))
-        step.run(large, accumulate)
+        step = _Gradients(block, visit, multiply, lambda field, r, c: visit.extra(field, c))
+        step.run(visit.immoderate, accumulate)
     block.store_gradient(key_sums, a.scale, 0, a.grad_key, a.split_sums)
     block.store_gradient(value_sums, a.boost, 1, a.grad_value, a.split_value_sums)
 
@@ -91,8 +91,8 @@ def bias(kernel: cu.Definition, a: Declared, **tile: Any) -> None:
     """Add to `grad_bias`, for a head of any size."""
     block = ThreadBlock(kernel, a, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
     known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
-    with block.visits() as (visit, products):
-        _, grads = _Gradients(block, visit, products, known).general(sloped=False)
+    with block.visits() as (visit, multiply):
+        _, grads = _Gradients(block, visit, multiply, known).general(sloped=False)
         with visit.queries() as (query, keys):
             own, row = scoring.Bias(block.scoring, query), (*query[:2], query[2] - a.first_query)
             with keys() as (cell, key):
@@ -117,31 +117,38 @@ class _Gradients:
 
     block: ThreadBlock
     visit: Visit
-    products: list[Product]  # For query . key, and for grad_out . value.
+    multiply: Products  # For query . key, and for grad_out . value.
     known: Callable[[int, Expr, Expr], Expr]  # A field of the statistics, for an element.
 
     def run(self, large: Expr, use: Callable[[Array, Array], None]) -> None:
         """Pass on the weights that dropout keeps, and the gradients before scaling."""
-        s = self.block.scoring
-        exceptions = [self.visit.on_edge, s.dropping, s.capped, s.biased, large]
-        choose_path(
-            self.block.cores,
-            exceptions,
-            lambda plain: use(*(self._plain() if plain else self.general())),
-        )
+        s, cores, step = self.block.scoring, self.block.cores, self
+        exceptions, results = [s.dropping, s.capped, s.biased, large], list[Array]()
+        if cores.together == 1:
+            exceptions.append(self.visit.on_edge)
+        else:  # Warps may take different paths, so they multiply first.
+            products = self.multiply()
+            step = replace(self, multiply=lambda: products)
+
+        def find(plain: bool) -> None:
+            results[:] = step._plain() if plain else step.general()
+
+        choose_path(cores, exceptions, find, lambda: use(*results))
 
     def _plain(self) -> tuple[Array, Array]:
-        scores, grads = (multiply(self.visit) for multiply in self.products)
+        scores, grads = self.multiply()
         with elements(self.block.cores) as cell:
             lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
             scores[cell] = scalars.fused_exp(scores[cell], self.block.scoring.a.scale, lse)
             grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
+        if self.block.cores.together > 1:
+            self.visit.hide([scores, grads], 0.0)
         return scores, grads
 
     def general(self, sloped: bool = True) -> tuple[Array, Array]:
         """Unless `sloped`, the gradients are those of the scores after the cap."""
         s, cores, kept = self.block.scoring, self.block.cores, self.visit.kept()
-        scores, grads = (multiply(self.visit) for multiply in self.products)
+        scores, grads = self.multiply()
         with cu.when(s.dropping):
             drop(cores, grads, kept)
             with elements(cores) as cell:

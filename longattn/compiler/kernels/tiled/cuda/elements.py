@@ -8,23 +8,35 @@ from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Cores
 
 #: Up to this size of score, `scalars.fused_exp` is accurate enough for a 16-bit weight.
-_MODERATE = 256.0
+MODERATE = 256.0
 
 
 def elements(cores: Cores) -> Any:
     return cu.each(cores.thread_rows, cores.thread_columns)
 
 
-def choose_path(cores: Cores, exceptions: list[Expr], body: Callable[[bool], None]) -> None:
-    """Run `body(plain=True)` unless an exception holds for some thread of the warp.
+def choose_path(
+    cores: Cores, exceptions: list[Expr], body: Callable[[bool], None], then: Callable[[], None]
+) -> None:
+    """Run `body(plain=True)` unless an exception holds for some thread of the warp, and `then`.
 
-    The plain path has no branch, so its exponentials overlap its products. float32 spends its
-    time in the products, and has only the general path.
+    The plain path has no branch, so its exponentials overlap the products of `then`. Warps that
+    multiply together meet again first. float32 spends its time in the products, and has only the
+    general path.
     """
+
+    def path(plain: bool) -> None:
+        body(plain)
+        if cores.together == 1:
+            then()
+
     if cores.dtype in cu.PTX_HALVES:
-        cu.branch(cu.warp_any(cu.any_of(*exceptions)), lambda: body(False), lambda: body(True))
+        cu.branch(cu.warp_any(cu.any_of(*exceptions)), lambda: path(False), lambda: path(True))
     else:
-        body(False)
+        path(False)
+    if cores.together > 1:
+        then()
+    cores.wait()
 
 
 def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:
@@ -32,7 +44,7 @@ def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:
     largest = cu.Variable(0.0, name="largest")
     with cu.unrolled(count) as i:
         largest.value = cu.maximum(largest.value, cu.call("float32", "fabsf", score(i)))
-    return largest.value > _MODERATE
+    return largest.value > MODERATE
 
 
 def drop(cores: Cores, values: Array, kept: Array | None) -> None:

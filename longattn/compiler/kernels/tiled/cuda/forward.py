@@ -15,7 +15,6 @@ from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
-from longattn.compiler.kernels.tiled.cuda.own_rows import SPLIT
 from longattn.compiler.kernels.tiled.cuda.thread_block import ThreadBlock
 from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
@@ -29,20 +28,22 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
     """Take an online softmax over the tiles of keys."""
     block = ThreadBlock(kernel, a, size, [a.out], [_VALUES], **tile)
     cores, softmax = block.cores, _OnlineSoftmax(block)
-    with block.visits() as (visit, (multiply,)):
-        weights = multiply(visit)
+    with block.visits() as (visit, multiply):
+        (weights,) = multiply()
         factor = _make_increasing(block, visit, weights)
         visit.hide([weights], -math.inf)
         softmax.raise_maximum(weights, factor)
 
-        def weigh_values(plain: bool) -> None:
+        def weigh(plain: bool) -> None:
             kept = None if plain else visit.kept()
             softmax.weigh(weights, factor, fused=plain)
             drop(cores, weights, kept)
+
+        def add_values() -> None:
             block.accumulate(softmax.sums, weights, visit, _VALUES)
 
         large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-        choose_path(cores, [block.scoring.dropping, large], weigh_values)
+        choose_path(cores, [block.scoring.dropping, large], weigh, add_values)
     softmax.finish()
 
 
@@ -67,7 +68,7 @@ class _OnlineSoftmax:
         cores, s = self._cores, self._s
         self.top, self._total = (cu.registers((cores.thread_rows,), "float32") for _ in range(2))
         self.sums = cores.accumulator(cores.size)
-        first = block.rows.common[SPLIT] == 0
+        first = cu.cast(block.rows.split, "int32") == 0
         with cu.unrolled(cores.thread_rows) as r:
             top, total = s.start(block.side.where(block.rows.place(cores.row(r))))
             self.top[r] = cu.select(first, top, scoring.LOWEST)

@@ -4,12 +4,13 @@ A line with few rows cannot fill a GPU, so its columns are split as well. Each s
 sums in slots of its own, which `merge` adds up in their order. A line's length may be data.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Expr
-from longattn.compiler.ir import Declared
+from longattn.compiler.ir import Declared, as_index
 from longattn.compiler.kernels.tiled.lines import Line, Lines
 
 
@@ -24,6 +25,10 @@ class Share:
     splits: Expr
     first_slot: Expr
 
+    @property
+    def may_split(self) -> bool:
+        return not isinstance(self.splits, int)
+
     def slot(self, split: Expr, row: Expr) -> Expr:
         return self.first_slot + split * self.rows + row
 
@@ -37,15 +42,18 @@ class Grid:
         self.most_rows = cu.let(self._lines.longest * a.fold, "most_rows")
         self.split_rows = cu.let(cu.minimum(self.most_rows, CUDA_SPLIT_ROWS), "split_rows")
 
-    def launch(self, per_line: Expr, threads: int, resident: int = 1) -> tuple[Share, Expr, Expr]:
+    def launch(
+        self, per_line: Expr, threads: int, resident: int = 1, divisors: Sequence[Expr] = ()
+    ) -> tuple[Share, Expr, Expr]:
         """Start the device code. Return a block's share, its number in that, and the thread."""
-        a, lines, per_line = self._a, self._lines, cu.let(per_line, "per_line")
+        a, lines, per_line = self._a, self._lines, as_index(per_line)
         count = a.batch * a.unit_count * lines.count
         if hasattr(a, "slots"):
             fits = count * a.spread * self.split_rows <= a.slots
             self._kernel.require(cu.any_of(a.spread <= 1, fits), "split_sums has too few slots")
         # Neighbouring blocks take neighbouring tiles, and so meet the same columns in the cache.
-        block, thread = self._kernel.launch(count * per_line, threads, resident)
+        divisors = *divisors, per_line, a.unit_count, lines.count, a.dilation, a.fold
+        block, thread = self._kernel.launch(count * per_line, threads, resident, divisors)
         number, own = cu.unravel(block, per_line)
         batch, unit, place = cu.unravel(number, a.unit_count, lines.count)
         line = lines.line(batch, place)
@@ -53,4 +61,5 @@ class Grid:
         wanted = cu.div(a.spread, cu.maximum(cu.ceil_div(rows, CUDA_SPLIT_ROWS), 1))
         splits, head = cu.let(cu.maximum(wanted, 1)), cu.let(a.first_head + unit * a.fold, "head")
         first_slot = number * a.spread * self.split_rows
+        splits = 1 if cu.is_fixed(a.spread) else splits
         return Share(batch, head, line, rows, splits, first_slot), own, thread

@@ -3,17 +3,18 @@
 Rows are queries and columns keys, or the reverse for the gradients of the keys.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
-from longattn.compiler.isa.warp_cores import WARPS, Cores, Place
+from longattn.compiler.isa.warp_cores import Cores, Place
 from longattn.compiler.kernels.tiled.cuda.grid import Share
 from longattn.compiler.scoring import NOWHERE, Bounds, Scoring
 
 _LOW, _HIGH, _LABEL, _POSITION, _MEMBER, _HASH = range(ROW_FIELDS := 6)
 #: What the rows have in common. In shared memory, it takes no register while it is not needed.
-_SLOT, SPLIT, SPLITS, FIRST, LINE, BATCH, HEAD, _QUERY_HEAD, _LAP, START, COUNT = range(11)
+START, COUNT, _OF_BLOCK, _OF_LAP, COMMON_FIELDS = 0, 1, 2, 9, 11
 _EMPTY, _IDLE = -1, -2  # The `high` of a row that sees nothing.
 
 
@@ -36,20 +37,43 @@ class Side:
         """Start to load what is known of a token. Return if it takes part, and its extras."""
         return place.position >= 0, []
 
+    def score_size(self, extras: list[Expr]) -> Expr:
+        """Return how large a token's highest score is known to be."""
+        return 0.0
+
 
 class OwnRows:
     """One tile of a line's rows, for one split of their columns."""
 
     def __init__(
-        self, cores: Cores, share: Share, tile: Expr, split: Expr, table: Array, summaries: Array
+        self,
+        cores: Cores,
+        share: Share,
+        tile: Expr,
+        split: Expr,
+        table: Array,
+        summaries: Array,
+        common: Array,
     ) -> None:
-        self.cores, self.common = cores, summaries.at(WARPS)
-        self._table, self._summary = table, summaries.at(cores.thread >> 5)
-        with cu.when(cores.thread == 0):
+        self.cores, self.common = cores, common
+        self._table, self._summaries = table, summaries
+        self._folded, self._crowded = not cu.is_fixed(share.line.a.fold), cores.together == 1
+        slot = cu.const(-1, "int32")
+        if share.may_split:
             slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
-            line, unit = (share.line.first, share.line.number), (share.batch, share.head)
-            for field, value in enumerate((slot, split, share.splits, *line, *unit)):
-                self.common[field] = value
+        self._slot, self.split, self.splits, self.first, self.line, self.batch, self.head = (
+            self._put_away(
+                _OF_BLOCK,
+                slot,
+                split,
+                share.splits,
+                share.line.first,
+                share.line.number,
+                share.batch,
+                share.head,
+            )
+        )
+        self.is_split = self._slot >= 0
         with cu.when(cores.thread < cores.rows):
             row = cu.let(tile * cores.rows + cores.thread, "row")
             member, position = share.line.row(cu.minimum(row, share.rows - 1), 0)
@@ -57,30 +81,33 @@ class OwnRows:
             table[_MEMBER, cores.thread] = member
         cu.barrier()
 
+    def _put_away(self, first: int, *values: Expr) -> Sequence[Expr]:
+        """Return the values, to be used after a barrier. With `mma`, no register is free for them."""
+        if not self._crowded:
+            return values
+        with cu.when(self.cores.thread == 0):
+            for field, value in enumerate(values, first):
+                self.common[field] = value
+        return [self.common[first + n] for n in range(len(values))]
+
     def place(self, row: Expr) -> Place:
-        return Place(self._table[_POSITION, row], self._table[_MEMBER, row])
+        return Place(self._table[_POSITION, row], self._table[_MEMBER, row] if self._folded else 0)
 
     def slot(self, row: Expr) -> Place:
         """Return where a row's sums go if the columns are split."""
-        return Place(cu.select(self._table[_POSITION, row] < 0, -1, self.common[_SLOT] + row))
-
-    @property
-    def is_split(self) -> Expr:
-        return self.common[_SLOT] >= 0
+        return Place(cu.select(self._table[_POSITION, row] < 0, -1, self._slot + row))
 
     def start_lap(
         self, side: Side, lap: Expr, row_hash: Callable[[Expr], Expr], backward: bool
     ) -> None:
-        """Work out what each row sees, then what the block and this warp do.
+        """Work out what each row sees, then what this warp does.
 
         In the `backward` pass, a row that can see nothing in any lap is idle. It does not slow its
         warp down, and its sums are junk.
         """
         cores, s, table = self.cores, side.scoring, self._table
-        self.side = type(side)(s, self.common[BATCH], self.common[_QUERY_HEAD])
-        self.lap = self.common[_LAP]
-        with cu.when(cores.thread == 0):
-            self.common[_QUERY_HEAD], self.common[_LAP] = side.head, lap
+        head, self.lap = self._put_away(_OF_LAP, side.head, lap)
+        self.side = type(side)(s, self.batch, head)
         with cu.when(cores.thread < cores.rows):
             place = Place(*map(cu.let, self.place(cores.thread)))
             where = side.batch, side.head + place.member, place.position
@@ -91,15 +118,19 @@ class OwnRows:
             high = cu.select(busy, high, cu.select(counts, _EMPTY, _IDLE))
             for field, value in enumerate((cu.select(busy, low, NOWHERE), high, label)):
                 table[field, cores.thread] = value
-            table[_HASH, cores.thread] = row_hash(place.position)
+            with cu.when(s.dropping):
+                table[_HASH, cores.thread] = row_hash(place.position)
         cu.barrier()
-        lowest, highest = cu.Variable(NOWHERE), cu.Variable(-1)
+        self._summarise_warp()
+
+    def reach(self) -> tuple[Expr, Expr]:
+        """Return the first and the last column that any row may see. A whole warp calls this."""
+        cores, lowest, highest = self.cores, cu.Variable(NOWHERE), cu.Variable(-1)
         with cu.unrolled(-(-cores.rows // WARP)) as turn:
             row = cu.mod(turn * WARP + cores.lane, cores.rows)
-            lowest.value = cu.minimum(lowest.value, table[_LOW, row])
-            highest.value = cu.maximum(highest.value, table[_HIGH, row])
-        self.lowest, self.highest = _least(lowest.value), _greatest(highest.value)
-        self._summarise_warp()
+            lowest.value = cu.minimum(lowest.value, self._table[_LOW, row])
+            highest.value = cu.maximum(highest.value, self._table[_HIGH, row])
+        return _least(lowest.value), _greatest(highest.value)
 
     def _summarise_warp(self) -> None:
         row = cu.let(self.cores.first_row + cu.mod(self.cores.lane, self.cores.warp_rows))
@@ -115,26 +146,33 @@ class OwnRows:
         )
         ends = _least(cu.select(counts, position, NOWHERE)), _greatest(position)
         with cu.when(self.cores.lane == 0):
-            self._summary.store_vector(0, [*some, *every])
-            self._summary.store_vector(4, [*ends, common, 0])
+            self._summaries.store_vector((self.cores.warp, 0), [*some, *every])
+            self._summaries.store_vector((self.cores.warp, 4), [*ends, common, 0])
 
-    def classify(self, columns: Array) -> tuple[Expr, Expr]:
-        """Return whether this warp may see any of a tile, and whether any of it is hidden."""
-        s, (low, high, *common) = self.side.scoring, self._summary.load_vector(0, 4)
-        some, hidden = [], [s.celled, s.marked]
-        every = Bounds(common[0], common[1], self._summary[6])
-        for first in range(0, self.cores.columns, WARP):
-            column = cu.minimum(first + self.cores.lane, self.cores.columns - 1)
-            position, label = (cu.let(columns[field, column]) for field in range(2))
-            some.append(cu.all_of(low <= position, position <= high))
-            hidden.append(cu.negate(every.hold(position, label)))
-            if self.side.are_keys:  # Their hulls may hold queries that do not see them.
-                cut = cu.Variable(0)
-                with cu.when(s.boxed):
+    def classify(self, positions: list[Expr], labels: list[Expr]) -> tuple[Expr, Expr]:
+        """Return whether a warp must visit a tile, and whether any of it is hidden from that warp.
+
+        The lanes hold the tile's columns among them. Each answers for the warp with its number.
+        """
+        s, cores = self.side.scoring, self.cores
+        summary = self._summaries.at(cu.mod(cores.lane, cores.warps))
+        low, high, *common = summary.load_vector(0, 4)
+        present = [cu.select(position < 0, NOWHERE, position) for position in positions]
+        first = _least(functools.reduce(cu.minimum, present))
+        last, label = _greatest(functools.reduce(cu.maximum, positions)), cu.shuffle(labels[0], 0)
+        uneven = cu.any_of(*(x < 0 for x in positions), *(x != label for x in labels))
+        every = Bounds(common[0], common[1], summary[6])
+        whole = every.hold(first, label) & every.hold(last, label)
+        hidden = cu.Variable(cu.any_of(s.celled, s.marked, cu.warp_any(uneven)), "int32")
+        if self.side.are_keys:  # Their hulls may hold queries that do not see them.
+            with cu.when(s.boxed):
+                for position in positions:
                     box = s.box(self.side.where(Place(position)), self.lap).load_vector(0, 2)
-                    cut.value = cu.any_of(box[0] > self._summary[4], box[1] < self._summary[5])
-                hidden.append(cut.value != 0)
-        return cu.warp_any(cu.any_of(*some)), cu.warp_any(cu.any_of(*hidden))
+                    cut = cu.any_of(_greatest(box[0]) > summary[4], _least(box[1]) < summary[5])
+                    hidden.value |= cu.cast(cut, "int32")
+        some = cu.cast(cu.all_of(low <= last, first <= high), "int32")
+        some = cu.warp_reduce(some, cu.maximum, cores.together)
+        return some != 0, cu.any_of(hidden.value != 0, cu.negate(whole))
 
     def bounds(self, r: Expr) -> Bounds:
         """Return the bounds of a thread's `r`th row."""

@@ -4,21 +4,23 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from longattn._spec.signatures.attention import FIXED_ON_HOPPER, NOT_ON_HOPPER
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
-from longattn.compiler.isa.warp_cores import THREADS, Place, Rows, cores_for
+from longattn.compiler.isa.warp_cores import Cores, Place, PlainCores, Rows, TensorCores
+from longattn.compiler.isa.warpgroup_cores import WarpgroupCores
 from longattn.compiler.kernels.tiled.cuda.grid import Grid
-from longattn.compiler.kernels.tiled.cuda.own_rows import BATCH, HEAD, OwnRows, Side
+from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows, Side
 from longattn.compiler.kernels.tiled.cuda.visit import Visit
-from longattn.compiler.kernels.tiled.cuda.walk import COPIED, Scratch, Walk
+from longattn.compiler.kernels.tiled.cuda.walk import Scratch, Walk
 from longattn.compiler.scoring import Scoring
 
 #: The log-sum-exp of a query that takes no part in the backward pass.
 OFF = math.inf
 
-Product = Callable[[Visit], Array]
+Products = Callable[[], list[Array]]  # One for each own tensor.
 
 
 class _Keys(Side):
@@ -45,6 +47,9 @@ class Statistics(Side):
             where = self.batch, self.head + place.member, place.position, 0
             lse.value, delta.value = self.scoring.a.statistics.load_vector(where, self.extras)
         return lse.value != OFF, [lse.value, delta.value]
+
+    def score_size(self, extras: list[Expr]) -> Expr:
+        return cu.call("float32", "fabsf", extras[self.LSE])
 
     def wanted(self, position: Expr) -> Expr:
         return position >= 0
@@ -74,8 +79,14 @@ class ThreadBlock:
         columns: int,
         resident: int,
         hold: int = 0,
+        stages: int = 2,
+        hopper: int = 0,
     ) -> None:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
+        kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
+        if hopper:
+            kernel.specialise(a, NOT_ON_HOPPER, FIXED_ON_HOPPER)
+            kind = WarpgroupCores
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         self._queries, self._owns_keys, self._hold = queries, owns_keys, bool(hold)
         self._wide, self._staged = wide, summed if wide else range(2)
@@ -86,24 +97,31 @@ class ThreadBlock:
         self._heads = cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
         grid = Grid(kernel, a, a.keys if owns_keys else a.queries)
         most = cu.ceil_div(grid.most_rows, rows), a.spread * cu.ceil_div(grid.split_rows, rows)
-        share, number, thread = grid.launch(cu.maximum(*most) * parts, THREADS, resident)
+        threads = kind.threads_for(size, rows, columns)
+        tensors = *self._tensors(True), *self._tensors(False), *results
+        self._rows = {tensor: Rows.of(tensor) for tensor in tensors}
+        divisors = self.scoring.group, self.scoring.laps, a.listed_size, parts
+        share, number, thread = grid.launch(cu.maximum(*most) * parts, threads, resident, divisors)
 
-        self.cores = cores = cores_for(a.dtype, size, rows, columns, thread)
+        self.cores = cores = kind(a.dtype, size, rows, columns, thread)
         owned = 1 if wide else len(self._tensors(owns_keys))
-        arrays = cu.dynamic_shared(
+        shapes = [
             *[((rows * cores.pitch,), cores.dtype)] * owned,
-            *[((COPIED, columns * cores.pitch), cores.dtype)] * len(self._staged),
-            *Scratch.shapes(cores, Statistics.extras if owns_keys else 0),
-        )
-        self._own_tiles, self._stages = arrays[:owned], arrays[owned:-4]
-        self._scratch = scratch = Scratch(*arrays[-4:])
+            *[((stages, columns * cores.pitch), cores.dtype)] * len(self._staged),
+        ]
+        extras = Statistics.extras if owns_keys else 0
+        arrays, scratch = Scratch.allocate(cores, shapes, stages, extras, resident)
+        self._own_tiles, self._stages, self._scratch = arrays[:owned], arrays[owned:], scratch
 
         tiles = cu.let(cu.ceil_div(share.rows, rows), "tiles")
         kernel.leave_unless(number < tiles * share.splits * parts)
-        split, tile, part = cu.unravel(number, tiles, parts)
+        tile, part = cu.unravel(number, parts)
+        split, tile = cu.unravel(tile, tiles) if share.may_split else (0, tile)
         self.first_column = cu.let(part * self.width) if wide or self.width < size else 0
-        self.rows = OwnRows(cores, share, tile, split, scratch.rows, scratch.summaries)
-        self.batch, self.head = self.rows.common[BATCH], self.rows.common[HEAD]
+        self.rows = OwnRows(
+            cores, share, tile, split, scratch.rows, scratch.summaries, scratch.common
+        )
+        self.batch, self.head = self.rows.batch, self.rows.head
         self.side = self._side(owns_keys, self.head)
         if not wide:
             sources = self._sources(owns_keys, self.head * self._heads)
@@ -120,11 +138,11 @@ class ThreadBlock:
 
     def _sources(self, keys: bool, query_head: Expr, first_column: Expr = 0) -> list[Rows]:
         head = cu.let(cu.div(query_head, self.scoring.group)) if keys else query_head
-        return [Rows.of(x, self.batch, head, first_column) for x in self._tensors(keys)]
+        return [self._rows[x].of_head(self.batch, head, first_column) for x in self._tensors(keys)]
 
     @contextlib.contextmanager
-    def visits(self) -> Iterator[tuple[Visit, list[Product]]]:
-        """Loop over the tiles of all heads and laps, with a product for each own tensor."""
+    def visits(self) -> Iterator[tuple[Visit, Products]]:
+        """Loop over the tiles of all heads and laps."""
         s, owns_keys = self.scoring, self._owns_keys
         with cu.loop(0, self._heads * s.laps, unroll=1) as turn:
             member, lap = cu.unravel(turn, s.laps) if owns_keys else (0, turn)
@@ -138,9 +156,15 @@ class ThreadBlock:
             walk = Walk(self.rows, other, self._scratch, stages, dropout)
             products = [self._product(n, head) for n in range(len(self._tensors(owns_keys)))]
             with walk.visits() as visit:
-                yield visit, products
 
-    def _product(self, n: int, head: Expr) -> Product:
+                def multiply() -> list[Array]:
+                    results = [product(visit) for product in products]
+                    self.cores.wait()
+                    return results
+
+                yield visit, multiply
+
+    def _product(self, n: int, head: Expr) -> Callable[[Visit], Array]:
         if not self._wide:
             multiply = self.cores.multiplier(self._own_tiles[n], self._hold)
             return lambda visit: multiply(visit.tiles[n])
@@ -150,7 +174,8 @@ class ThreadBlock:
     def accumulate(self, sums: Array, weights: Array, visit: Visit, n: int) -> None:
         """Add up the block's columns of the other side's tensor `n`."""
         tile = visit.tiles[self._staged.index(n)]
-        tile = tile if self._wide else tile.moved(self.first_column)
+        if not self._wide:
+            tile = tile.moved(self.cores.offset(0, 0, cu.div(self.first_column, self.cores.grain)))
         self.cores.accumulate(sums, weights, tile, self.width)
 
     def scale(self, sums: Array, factor: Callable[[Expr], Expr]) -> None:
@@ -158,7 +183,9 @@ class ThreadBlock:
         with cu.unrolled(self.cores.thread_rows) as r:
             each = cu.let(factor(r), "factor")
             with cu.unrolled(self.width // self.cores.lanes) as d:
-                sums[r, d] = cu.select(each == 0, 0, sums[r, d] * each)
+                sums[r, d] *= each
+            with cu.when(cu.warp_any(each == 0)), cu.unrolled(self.width // self.cores.lanes) as d:
+                sums[r, d] = cu.select(each == 0, 0, sums[r, d])
 
     def store(self, sums: Array, own: int, out: Array) -> None:
         """Write the rows out, by way of the own tile with that number."""
@@ -181,4 +208,4 @@ class ThreadBlock:
         cu.branch(self.rows.is_split, lambda: self.store_split(sums, slots), whole)
 
     def _rows_of(self, tensor: Array) -> Rows:
-        return Rows.of(tensor, self.batch, self.head, self.first_column)
+        return self._rows[tensor].of_head(self.batch, self.head, self.first_column)

@@ -25,6 +25,7 @@ class Visit:
     columns: Array
     extras: Array
     on_edge: Expr  # Whether any of this warp's elements is hidden.
+    immoderate: Expr  # Whether a column has a score that is too large for the plain path.
 
     def place(self, column: Expr) -> Place:
         return Place(self.columns[POSITION, column])
@@ -43,8 +44,10 @@ class Visit:
 
         with cu.when(self.on_edge):
             with cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
-                position, label = (self.columns[n, cores.column(c)] for n in (POSITION, LABEL))
-                keep((r, c), self.rows.bounds(r).hold(position, label))
+                keep((r, c), self.rows.bounds(r).span(self.columns[POSITION, cores.column(c)]))
+            with cu.when(s.packed), cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
+                label = self.columns[LABEL, cores.column(c)]
+                keep((r, c), ir.equal(self.rows.bounds(r).label, label))
             boxed = s.boxed if self.rows.side.are_keys else s.celled
             with cu.when(boxed), self.queries() as (query, keys):
                 low, high, *ends = s.box(query, self.rows.lap).load_vector(0, 4)

@@ -5,21 +5,19 @@ listed blocks laid end to end, so small blocks still make full tiles.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from longattn._spec.signatures import attention as fields
 from longattn.compiler.cuda import primitives as cu
-from longattn.compiler.cuda.primitives import Array, Expr
-from longattn.compiler.ir import bisect, given
-from longattn.compiler.isa.warp_cores import WARPS, Cores, Place, Rows
+from longattn.compiler.cuda.primitives import WARP, Array, Expr
+from longattn.compiler.ir import bisect, given, read
+from longattn.compiler.isa.warp_cores import Cores, Place, Rows
+from longattn.compiler.kernels.tiled.cuda.elements import MODERATE
 from longattn.compiler.kernels.tiled.cuda.own_rows import (
+    COMMON_FIELDS,
     COUNT,
-    FIRST,
-    LINE,
     ROW_FIELDS,
-    SPLIT,
-    SPLITS,
     START,
     OwnRows,
     Side,
@@ -27,27 +25,52 @@ from longattn.compiler.kernels.tiled.cuda.own_rows import (
 from longattn.compiler.kernels.tiled.cuda.visit import COLUMN_FIELDS, HASH, LABEL, POSITION, Visit
 from longattn.compiler.scoring import Dropout
 
-#: Columns are described two tiles ahead of the arithmetic, and copied one ahead.
-DESCRIBED, COPIED = 3, 2
+#: Warp 0's bits of a tile's verdict. Those of the others follow.
+_VISITED, _ON_EDGE, _IMMODERATE = 1, 1 << 8, 1 << 16
+_Shape = tuple[Sequence[int], str]
 
 
 @dataclass(frozen=True)
 class Scratch:
-    """The walk's shared memory. The arithmetic needs nearly all the registers."""
+    """The walk's shared memory. The arithmetic needs nearly all the registers.
 
+    A ring holds the descriptions of the `stages` tiles that are being copied or used, and of
+    `batch` more, which as many warps make at once.
+    """
+
+    stages: int
+    batch: int
     rows: Array  # (ROW_FIELDS, rows): what `OwnRows` knows of each.
-    summaries: Array  # (WARPS + 2, 8): what each warp's rows see, and what all rows share.
-    columns: Array  # (DESCRIBED, COLUMN_FIELDS, columns)
-    extras: Array  # (DESCRIBED, extras, columns)
+    summaries: Array  # (warps, 8): what each warp's rows see.
+    common: Array  # (COMMON_FIELDS,): what all rows share.
+    columns: Array  # (ring, COLUMN_FIELDS, columns)
+    extras: Array  # (ring, extras, columns)
+    verdicts: Array  # (ring,)
 
-    @staticmethod
-    def shapes(cores: Cores, extras: int) -> list[tuple[tuple[int, ...], str]]:
-        return [
-            ((ROW_FIELDS, cores.rows), "int32"),
-            ((WARPS + 2, 8), "int32"),
-            ((DESCRIBED, COLUMN_FIELDS, cores.columns), "int32"),
-            ((DESCRIBED, extras, cores.columns), "float32"),
-        ]
+    @classmethod
+    def allocate(
+        cls, cores: Cores, tiles: Sequence[_Shape], stages: int, extras: int, resident: int
+    ) -> tuple[list[Array], "Scratch"]:
+        """Allocate some tiles, and the longest ring that they leave room for."""
+        limit = cores.shared_bytes(resident)
+        for batch in (x for x in (8, 4, 2, 1) if x <= cores.warps):
+            shapes = [
+                *tiles,
+                ((ROW_FIELDS, cores.rows), "int32"),
+                ((cores.warps, 8), "int32"),
+                ((COMMON_FIELDS,), "int32"),
+                ((stages + batch, COLUMN_FIELDS, cores.columns), "int32"),
+                ((stages + batch, extras, cores.columns), "float32"),
+                ((stages + batch,), "int32"),
+            ]
+            if cu.shared_starts(*shapes)[-1] <= limit:
+                break
+        arrays = cu.dynamic_shared(*shapes, limit=limit, align=cores.alignment)
+        return arrays[: len(tiles)], cls(stages, batch, *arrays[len(tiles) :])
+
+    def description(self, step: Expr) -> tuple[Array, Array, Array]:
+        place = cu.let(_turn(step, self.stages + self.batch))
+        return self.columns.at(place), self.extras.at(place), self.verdicts.at(place)
 
 
 class Walk:
@@ -61,9 +84,9 @@ class Walk:
         sources: list[tuple[Array, Rows]],
         dropout: Dropout,
     ) -> None:
-        """Fetch the first tile. Each source is COPIED tiles and the rows that fill them.
+        """Fetch the first tile. Each source is the stages of a tile and the rows that fill them.
 
-        After this, all copies that the block has started are complete.
+        After this, the copies that the block had started before are complete too.
         """
         self._rows, self._cores, self._side, self._scratch = rows, rows.cores, side, scratch
         a = self._a = side.scoring.a
@@ -74,134 +97,148 @@ class Walk:
             if side.are_keys
             else (-a.q_offset, a.query_segments, dropout.query)
         )
-        # A window's first position or the index of a layout's first block, and the columns.
-        first, count = cu.Variable(0, name="first"), cu.Variable(0, name="count")
-        with cu.when(rows.lowest <= rows.highest):
-            cu.branch(
-                self._listed,
-                lambda: self._find_blocks(first, count),
-                lambda: self._find_band(first, count),
-            )
-        with cu.when(self._cores.thread == 0):
-            rows.common[START], rows.common[COUNT] = first.value, count.value
+        with cu.when(self._cores.warp == 0):
+            self._find_columns()
         cu.barrier()
         self._first, self._count = rows.common[START], rows.common[COUNT]
-        self._block = cu.Variable(0, name="block")
-        with cu.when(self._listed):
-            self._load_block(self._cores.thread)
-        with cu.loop(0, DESCRIBED - 1, unroll=1) as step, self._describing(step):
-            pass
+        self._steps = cu.let(cu.ceil_div(self._count, self._cores.columns), "steps")
+        with cu.loop(0, scratch.stages, scratch.batch, unroll=1) as step:
+            self._describe_batch(step)
         cu.barrier()
-        self._copy(0)
-        _finish_copies()
+        for step in range(scratch.stages - 1):
+            self._copy(step)
+        self._await_tile()
 
     @contextlib.contextmanager
     def visits(self) -> Iterator[Visit]:
         """`with walk.visits() as visit`: the body runs for each tile that this warp may see."""
-        steps = cu.let(cu.ceil_div(self._count, self._cores.columns))
-        with cu.loop(0, steps, unroll=1) as step:
-            self._copy(step + 1)
-            with self._describing(step + 2):
-                columns, extras = self._description(step)
-                some, hidden = self._rows.classify(columns)
-                with cu.when(some):
-                    tiles = [stages.at(cu.mod(step, COPIED)) for stages, _ in self._sources]
-                    yield Visit(self._rows, self._dropout, tiles, columns, extras, hidden)
-            _finish_copies()
+        scratch = self._scratch
+        with cu.loop(0, self._steps, unroll=1) as step:
+            columns, extras, verdicts = scratch.description(step)
+            verdict = cu.let(verdicts[()] >> self._cores.warp, "verdict")
+            self._copy(step + (scratch.stages - 1))
+            with cu.when(_turn(step + scratch.stages, scratch.batch) == 0):
+                self._describe_batch(step + scratch.stages)
+            with cu.when(verdict & _VISITED != 0):
+                tiles = [stages.at(_turn(step, scratch.stages)) for stages, _ in self._sources]
+                flags = verdict & _ON_EDGE != 0, verdict & _IMMODERATE != 0
+                yield Visit(self._rows, self._dropout, tiles, columns, extras, *flags)
+            self._await_tile()
 
-    def _find_band(self, first: cu.Variable, count: cu.Variable) -> None:
-        rows, dilation = self._rows, self._a.dilation
-        first.value = rows.lowest + (rows.common[FIRST] + self._offset - rows.lowest) % dilation
-        with cu.when(first.value <= rows.highest):
-            total = cu.let(cu.div(rows.highest - first.value, dilation) + 1)
+    def _find_columns(self) -> None:
+        """Note a window's first position or the index of a layout's first block, and the count."""
+        first, count = cu.Variable(0, name="first"), cu.Variable(0, name="count")
+        lowest, highest = self._rows.reach()
+        with cu.when(lowest <= highest):
+            cu.branch(
+                self._listed,
+                lambda: self._find_blocks(lowest, highest, first, count),
+                lambda: self._find_band(lowest, highest, first, count),
+            )
+        with cu.when(self._cores.thread == 0):
+            self._rows.common[START], self._rows.common[COUNT] = first.value, count.value
+
+    def _find_band(
+        self, lowest: Expr, highest: Expr, first: cu.Variable, count: cu.Variable
+    ) -> None:
+        dilation, first.value = self._a.dilation, lowest
+        with cu.when(dilation > 1):
+            first.value += (self._rows.first + self._offset - lowest) % dilation
+        with cu.when(first.value <= highest):
+            total = cu.let(cu.div(highest - first.value, dilation) + 1)
             skipped, count.value = self._split(total, self._cores.columns)
             first.value += skipped * dilation
 
-    def _find_blocks(self, first: cu.Variable, count: cu.Variable) -> None:
+    def _find_blocks(
+        self, lowest: Expr, highest: Expr, first: cu.Variable, count: cu.Variable
+    ) -> None:
         """Take the line's list, less the blocks outside the rows' bounds."""
-        rows, side, size = self._rows, self._side, self._a.listed_size
-        own = side.scoring.of_head(self._a.lists, side.batch, side.head).at(rows.common[LINE])
+        side, size, line = self._side, self._a.listed_size, self._rows.line
+        own = side.scoring.of_head(self._a.lists, side.batch, side.head).at(line)
         first.value, end = own[0], cu.Variable(own[1])
-        with cu.when(rows.lowest >= size):
-            first.value = self._search(first.value, end.value, cu.div(rows.lowest, size))
-        with cu.when(rows.highest < side.length - 1):
-            end.value = self._search(first.value, end.value, cu.div(rows.highest, size) + 1)
+        with cu.when(lowest >= size):
+            first.value = self._search(first.value, end.value, cu.div(lowest, size))
+        with cu.when(highest < side.length - 1):
+            end.value = self._search(first.value, end.value, cu.div(highest, size) + 1)
         skipped, blocks = self._split(cu.let(end.value - first.value), 1)
         first.value += skipped
         count.value = cu.minimum(blocks * size, side.length)
 
     def _split(self, count: Expr, unit: int) -> tuple[Expr, Expr]:
         """Return how many of `count` the earlier splits take, in whole units, and this one."""
-        each = cu.let(cu.ceil_div(cu.ceil_div(count, unit), self._rows.common[SPLITS]) * unit)
-        skipped = cu.let(cu.minimum(self._rows.common[SPLIT] * each, count))
+        each = cu.let(cu.ceil_div(cu.ceil_div(count, unit), self._rows.splits) * unit)
+        skipped = cu.let(cu.minimum(self._rows.split * each, count))
         return skipped, cu.let(cu.minimum(count - skipped, each))
 
     def _search(self, first: Expr, end: Expr, block: Expr) -> Expr:
         """Return the first index in a range whose block is at least `block`."""
         return bisect(first, end, lambda entry: self._a.indices[entry] < block)
 
-    def _load_block(self, number: Expr) -> None:
-        with cu.when(number < self._count):
-            index = self._first + cu.div(number, self._a.listed_size)
-            self._block.value = self._a.indices[index]
-
-    def _position(self, step: Expr) -> Expr:
-        """Return the position of this thread's column in a tile, or -1. Steps come in order."""
-        cores, a, position = self._cores, self._a, cu.Variable(-1, name="position")
-        number = cu.let(step * cores.columns + cores.thread, "number")
+    def _position(self, number: Expr) -> Expr:
+        """Return the position of a column, or -1."""
+        a, number, position = self._a, cu.let(number), cu.Variable(-1, name="position")
 
         def from_list() -> None:
-            size = a.listed_size
-            found = cu.let(self._block.value * size + cu.mod(number, size))
+            entry, within = cu.unravel(number, a.listed_size)
+            found = cu.let(a.indices[self._first + entry] * a.listed_size + within)
             position.value = cu.select(found < self._side.length, found, -1)
-            self._load_block(number + cores.columns)
 
-        def from_band() -> None:
-            position.value = self._first + number * a.dilation
-
-        with cu.when(cores.thread < cores.columns, number < self._count):
-            cu.branch(self._listed, from_list, from_band)
+        with cu.when(number < self._count):
+            cu.branch(
+                self._listed, from_list, lambda: position.set(self._first + number * a.dilation)
+            )
         return cu.let(position.value)
 
-    @contextlib.contextmanager
-    def _describing(self, step: Expr) -> Iterator[None]:
-        """Describe a tile's columns, a thread to each. The loads are in flight during the body."""
-        thread, position = self._cores.thread, self._position(step)
-        takes_part, values = self._side.fetch(Place(position))
-        with cu.when(thread < self._cores.columns):
-            columns, _ = self._description(step)
-            columns[POSITION, thread], columns[HASH, thread] = position, self._hash(position)
-            self._copy_label(columns.at(LABEL, thread), position)
-        yield
-        with cu.when(thread < self._cores.columns):
-            columns, extras = self._description(step)
-            with cu.when(cu.negate(takes_part)):
-                columns[POSITION, thread] = -1
-            for field, value in enumerate(values):
-                extras[field, thread] = value
+    def _describe_batch(self, first: Expr) -> None:
+        step = cu.let(first + self._cores.warp, "described")
+        with cu.when(self._cores.warp < self._scratch.batch, step < self._steps):
+            self._describe(step)
 
-    def _copy_label(self, to: Array, position: Expr) -> None:
-        def from_segments() -> None:
-            label = self._segments.address(self._side.batch, position, fields.LABEL)
-            cu.ptx("cp.async.ca.shared.global", to.address(), label, 4, cu.const(4, "uint32"))
+    def _describe(self, step: Expr) -> None:
+        """Have one warp note a tile's columns, and what each warp is to do with them."""
+        cores, side, (columns, extras, verdicts) = (
+            self._cores,
+            self._side,
+            self._scratch.description(step),
+        )
+        firsts = range(0, cores.columns, WARP)
+        own = [cu.let(cu.minimum(first + cores.lane, cores.columns - 1)) for first in firsts]
+        positions = [self._position(step * cores.columns + column) for column in own]
+        labels = [self._label(position) for position in positions]
+        large = []
+        for n, (takes_part, values) in enumerate([side.fetch(Place(x)) for x in positions]):
+            positions[n] = cu.let(cu.select(takes_part, positions[n], -1))
+            large.append(cu.all_of(takes_part, side.score_size(values) > MODERATE))
+            with cu.when(firsts[n] + cores.lane < cores.columns):
+                columns[POSITION, own[n]], columns[LABEL, own[n]] = positions[n], labels[n]
+                with cu.when(side.scoring.dropping):
+                    columns[HASH, own[n]] = self._hash(positions[n])
+                for field, value in enumerate(values):
+                    extras[field, own[n]] = value
+        some, hidden = (
+            cu.cast(cu.ballot(x), "int32") & 255 for x in self._rows.classify(positions, labels)
+        )
+        immoderate = cu.select(cu.warp_any(cu.any_of(*large)), 255, 0)
+        with cu.when(cores.lane == 0):
+            verdicts[()] = some * _VISITED + hidden * _ON_EDGE + immoderate * _IMMODERATE
 
-        def zero() -> None:
-            to[()] = 0
-
-        cu.branch(cu.all_of(position >= 0, self._side.scoring.packed), from_segments, zero)
-
-    def _description(self, step: Expr) -> tuple[Array, Array]:
-        place = cu.let(cu.mod(step, DESCRIBED))
-        return self._scratch.columns.at(place), self._scratch.extras.at(place)
+    def _label(self, position: Expr) -> Expr:
+        wanted = cu.all_of(position >= 0, self._side.scoring.packed)
+        return read(wanted, lambda: self._segments[self._side.batch, position, fields.LABEL], 0)
 
     def _copy(self, step: Expr) -> None:
         """Start to copy a tile. Columns that are left out become zeros, whatever they hold."""
-        with cu.when(step * self._cores.columns < self._count):
-            columns, _ = self._description(step)
-            pairs = [(stages.at(cu.mod(step, COPIED)), rows) for stages, rows in self._sources]
+        with cu.when(step < self._steps):
+            columns, stage = self._scratch.description(step)[0], _turn(step, self._scratch.stages)
+            pairs = [(stages.at(stage), rows) for stages, rows in self._sources]
             self._cores.copy(self._cores.columns, lambda n: Place(columns[POSITION, n]), *pairs)
+        cu.ptx("cp.async.commit_group")
+
+    def _await_tile(self) -> None:
+        cu.ptx("cp.async.wait_group", self._scratch.stages - 2)
+        self._cores.publish()
 
 
-def _finish_copies() -> None:
-    cu.ptx("cp.async.wait_all")
-    cu.barrier()
+def _turn(step: Expr, count: int) -> Expr:
+    """`step % count`, which is cheaper with no sign."""
+    return cu.cast(cu.mod(cu.cast(step, "uint32"), cu.const(count, "uint32")), "int32")
