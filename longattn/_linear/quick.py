@@ -15,8 +15,8 @@ from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
 from longattn._spec.signatures.products import BLOCK_PRODUCT
-from longattn.ops._backends.cpu._tensors import new_tensor, stand_in
-from longattn.ops._backends.launch import name_and_absent
+from longattn.ops._backends.cpu._tensors import new_tensor
+from longattn.ops._backends.launch import name_and_absent, stand_in
 from longattn.ops._dispatch import DIRECT, PLAIN, way_down
 
 _GIVEN = "x", "blocks", "pointers", "columns", "bias", "out", "threads"

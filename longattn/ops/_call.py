@@ -10,15 +10,9 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import BY_KEY
 from longattn.ops import _backends, _masks, _traversal
-from longattn.ops._backends.interface import (
-    INPUTS,
-    KEY_STEP,
-    Inputs,
-    Traversal,
-    band_keys,
-    empty_output,
-)
+from longattn.ops._backends.interface import INPUTS, Inputs, Traversal, empty_output
 from longattn.ops._backends.launch import Arguments
+from longattn.ops._backends.replay import Replays
 from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
 
@@ -106,8 +100,7 @@ class Call:
 
         device = query.device
         self._tensors = _backends.launcher(device, "_tensors")
-        replays = plan and self._tensors.HAS_REPLAY
-        self._replays = _backends.launcher(device, "replay").Replays() if replays else None
+        self._replays = Replays(device) if plan else None
         self._empty = not (keys and query.numel())
         #: Whether `forward_grown` may serve, as nothing was cut or left out for these keys.
         self.grows = not (self._empty or self._converts or masked)
@@ -161,12 +154,9 @@ class Call:
 
     def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
         """Serve a window over any number of keys, the last of which are the queries'."""
-        queries, keys = inputs[0].shape[2], inputs[1].shape[2]
-        given["q_offset"] = keys - queries
-        if not self._replays:
-            return self._forward(inputs, given)
-        reach = band_keys(self._settings, queries, keys)
-        stage = reach // KEY_STEP, -reach // KEY_STEP
+        assert self._replays
+        given["q_offset"] = inputs[1].shape[2] - inputs[0].shape[2]
+        stage = self._replays.growth(self._settings, inputs)
         return self._replays.run(self._forward, inputs, given, stage)
 
     def backward(

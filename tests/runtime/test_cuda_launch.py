@@ -36,11 +36,16 @@ def test_aligned_rows_are_not_copied():
 
 @pytest.mark.parametrize(
     "view",
-    [lambda x: x[..., 1:9], lambda x: x[..., :6], lambda x: x[..., ::2], lambda x: x.view(2, 4, 6)],
+    [
+        lambda x: x[..., 1:9],
+        lambda x: x[..., :6],
+        lambda x: x[..., ::2],
+        lambda x: x.view(1, 2, 4, 6),
+    ],
     ids=["pointer", "size", "last stride", "row stride"],
 )
 def test_other_rows_are_copied_and_padded(view):
-    tensor = view(torch.randn(1, 3, 16))
+    tensor = view(torch.randn(1, 1, 3, 16))
     rows, size = _tensors.readable(tensor), tensor.shape[-1]
     assert rows.data_ptr() % 16 == 0 and rows.is_contiguous() and rows.shape[-1] % 4 == 0
     assert torch.equal(rows[..., :size], tensor) and not rows[..., size:].any()

@@ -17,6 +17,7 @@ from longattn.compiler import simulator
 from longattn.compiler.build.cache import Cache, make_key
 from longattn.compiler.build.errors import run_tool
 from longattn.ops import _backends
+from longattn.ops._backends import replay
 from longattn.ops._backends.cuda import tiled
 from longattn.runtime import _loader
 
@@ -49,6 +50,8 @@ def install():
             functools.partial(_call, name) if _is_ours(device) else find.__wrapped__(name, device)
         )
 
+    stand_in = replay.stand_in
+    replay.stand_in = lambda absent: absent if _is_ours(absent.device) else stand_in(absent)
     runtime.kernel, tiled.is_hopper = kernel, lambda device: True
     _backends.launcher = lambda device, *rest: choose(_as_cuda(device), *rest)
 

@@ -9,7 +9,7 @@ import torch
 import longattn
 from longattn._linear import quick
 from longattn._spec.dropout import DROPOUT_MIX, DROPOUT_STREAM
-from longattn.ops._backends.cpu import replay
+from longattn.ops._backends.cpu import _tensors
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 _WORD = 2**32 - 1
@@ -129,7 +129,7 @@ def poisoned():
 
     try:
         with (
-            mock.patch.object(replay, "new_tensor", new_tensor),
+            mock.patch.object(_tensors, "new_tensor", new_tensor),
             mock.patch.object(quick, "new_tensor", new_tensor),
         ):
             yield

@@ -1,7 +1,7 @@
 """The data that attention hands to a back end, and the functions that a back end offers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from longattn._spec.signatures.attention import MARK_SHIFT
 from longattn.ops._sums import ordered_sum
 
-#: A window's forward launches are replayed as a cache grows. So the number of keys may decide them
-#: only through how `band_keys` compares with multiples of this.
+#: A window's forward launches are replayed as a cache grows. So on the CPU the number of keys may
+#: decide them only through how `band_keys` compares with multiples of this.
 KEY_STEP = 128
 #: These tables have axes for the batch, and for heads that divide the query heads.
 HEAD_TABLES = "boxes", "lists", "marks"
@@ -115,6 +115,16 @@ class AttentionLauncher(Protocol):
         its query off. Keys that nobody sees get exact zeros. Any `grad_bias` is added to: it has
         a row for each query, or one for all.
         """
+
+
+class TiledLauncher(AttentionLauncher, Protocol):
+    """The module `tiled` also says when a pass of either family may be replayed."""
+
+    def circumstances(self, inputs: Inputs, given: dict[str, Any]) -> Hashable:
+        """Return all that decides the launches, beside a plan and the tensors' layouts."""
+
+    def growth(self, settings: dict[str, Any], inputs: Inputs) -> Hashable:
+        """Return all that a window's launches depend on, of its keys' length and strides."""
 
 
 def empty_carry(out: Tensor) -> dict[str, Any]:

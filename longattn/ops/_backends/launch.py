@@ -9,6 +9,7 @@ from torch import Tensor
 from longattn import runtime
 from longattn._spec.signatures import ELEMENT, Signature
 from longattn.ops import _backends
+from longattn.runtime._loader import import_ffi
 
 #: A kernel's arguments by name. Absent optional ones are left out, and others are ignored.
 Arguments = dict[str, Any]
@@ -47,3 +48,8 @@ def name_and_absent(
         if optional
     }
     return f"{signature.name}_{str(dtype).removeprefix('torch.')}{suffix}", absent
+
+
+def stand_in(absent: Tensor) -> Any:
+    """Return an absent tensor in the form that each call would give it anew."""
+    return import_ffi().from_dlpack(torch.to_dlpack(absent))  # A capsule waits for no stream.

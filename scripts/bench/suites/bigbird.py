@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import peers
 import torch
@@ -42,14 +43,18 @@ def run(quick: bool) -> Iterator[Figure]:
         yield speedup(case, race(calls, seconds=5))
 
 
-def flex(layout: Tensor, way: str) -> peers.Attention:
+def flex(layout: Tensor, way: str, **options: Any) -> peers.Attention:
     """List the live blocks as full ones, which skip the mask function, or as partial ones."""
     counts = layout.sum(-1).int()[None, None]
     order = layout.int().argsort(dim=-1, descending=True, stable=True).int()[None, None]
     if way == "partial":
-        return peers.compiled_flex(BlockMask.from_kv_blocks(counts, order, BLOCK_SIZE=BLOCK))
+        return peers.compiled_flex(
+            BlockMask.from_kv_blocks(counts, order, BLOCK_SIZE=BLOCK), **options
+        )
     none = torch.zeros_like(counts), torch.zeros_like(order)
-    return peers.compiled_flex(BlockMask.from_kv_blocks(*none, counts, order, BLOCK_SIZE=BLOCK))
+    return peers.compiled_flex(
+        BlockMask.from_kv_blocks(*none, counts, order, BLOCK_SIZE=BLOCK), **options
+    )
 
 
 def gathered_blocks(layout: Tensor) -> peers.Attention:

@@ -10,17 +10,15 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 from longattn._spec.signatures.attention import CPU_MARK, CPU_TIDY
 from longattn.ops._backends.interface import mark_words
 from longattn.ops._backends.launch import launch
-from longattn.runtime._loader import import_ffi
 
-HAS_REPLAY, GRAD_DTYPE = True, torch.float32
+GRAD_DTYPE = torch.float32
 
-#: Takes a shape, strides and a dtype. It is Inductor's, and a third quicker than `new_empty`.
+#: Takes what `layout_of` returns. It is Inductor's, and a third quicker than `new_empty`.
 new_tensor = _empty_strided_cpu
 
 
-def stand_in(absent: Tensor) -> Any:
-    """Return an absent tensor in the form that each call would give it anew."""
-    return import_ffi().from_dlpack(absent)
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def constant(values: Any, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Launches tiled attention. `interface.AttentionLauncher` is the contract."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from longattn._spec.signatures.attention import (
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
 from longattn.ops._backends.cpu._tensors import constant, int_table
-from longattn.ops._backends.interface import bias_rows, widest
+from longattn.ops._backends.interface import KEY_STEP, Inputs, band_keys, bias_rows, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _loader
 
@@ -30,6 +31,15 @@ def forward(arguments: Arguments) -> None:
             _forward(part)
     else:
         _forward(arguments)
+
+
+def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
+    return torch.get_num_threads(), has_extension()
+
+
+def growth(settings: Arguments, inputs: Inputs) -> Hashable:
+    reach = band_keys(settings, inputs[0].shape[2], inputs[1].shape[2])
+    return reach // KEY_STEP, -reach // KEY_STEP
 
 
 def _forward(arguments: Arguments) -> None:

@@ -6,6 +6,7 @@ Nothing here uses `torch.cuda`, so the simulator can run it.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,17 @@ from longattn.ops._backends.interface import bias_rows, mark_words
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._compressed import spans
 
-HAS_REPLAY = False  # Whether a tensor is copied depends on its address.
 GRAD_DTYPE = None  # That of the inputs.
 _MAX_ROW_STRIDE_BYTES = 2**32 - 1
 _BIAS_CELLS_PER_QUERY, _LEAST_BIAS_CELLS = 320, 2**24
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def new_tensor(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def waves(arguments: Arguments) -> Iterator[Arguments]:
@@ -61,22 +69,24 @@ def readable(tensor: Tensor) -> Tensor:
     That is the tensor itself if it has them, and otherwise a copy with zeros after each row.
     """
     tensor = tensor.resolve_neg()
-    lanes = GRAIN_BYTES // tensor.element_size()
-    *outer, size = tensor.shape
-    *strides, last = tensor.stride()
-    if (
-        last == 1
-        and size % lanes == 0
-        and strides[-1] * tensor.element_size() <= _MAX_ROW_STRIDE_BYTES
-        and tensor.data_ptr() % GRAIN_BYTES == 0
-        and all(stride % lanes == 0 or n == 1 for n, stride in zip(outer, strides, strict=True))
-    ):
+    if tensor.data_ptr() % GRAIN_BYTES == 0 and has_whole_grains(tensor):
         return tensor
+    lanes, (*outer, size) = GRAIN_BYTES // tensor.element_size(), tensor.shape
     padded = tensor.new_empty((*outer, size + -size % lanes))
     padded[..., :size] = tensor
     if size % lanes:
         padded[..., size:] = 0
     return padded
+
+
+def has_whole_grains(tensor: Tensor) -> bool:
+    """Tell whether the rows are `readable`, if the first one is aligned."""
+    (batch, heads, length, size), (*strides, last) = tensor.shape, tensor.stride()
+    steps = size | strides[0] * (batch > 1) | strides[1] * (heads > 1) | strides[2] * (length > 1)
+    item = tensor.element_size()
+    return (
+        last == 1 and steps * item % GRAIN_BYTES == 0 and strides[2] * item <= _MAX_ROW_STRIDE_BYTES
+    )
 
 
 def runs(values: Sequence[int], count: int) -> Iterator[tuple[int, int, int]]:

@@ -1,18 +1,18 @@
 """Launches tiled attention on CUDA. `interface.AttentionLauncher` is the contract."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures import Signature
+from longattn._spec.signatures import GRAIN_BYTES, Signature
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW
 from longattn._spec.targets import HOPPER
-from longattn.ops._backends.cuda._tensors import runs, waves
-from longattn.ops._backends.interface import line_sizes, widest
+from longattn.ops._backends.cuda._tensors import has_whole_grains, runs, waves
+from longattn.ops._backends.interface import Inputs, line_sizes, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _cuda
 
@@ -55,6 +55,21 @@ def backward(arguments: Arguments) -> None:
         _run(signatures.CUDA_TILED_BACKWARD_KEY, run, names, queries)
     for name in names if apart else ():
         arguments[name].copy_(own[name].unflatten(1, (key_heads, -1)).sum(2, dtype=torch.float32))
+
+
+def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
+    """`readable` copies a tensor at an odd address, and then no pass is replayed."""
+    query, key, value = inputs
+    addresses = query.data_ptr() | key.data_ptr() | value.data_ptr()
+    if "out" in given:
+        addresses |= given["out"].data_ptr() | given["grad_out"].data_ptr()
+    return addresses % GRAIN_BYTES == 0, is_hopper(query.device)
+
+
+def growth(settings: Arguments, inputs: Inputs) -> Hashable:
+    _, key, value = inputs
+    splits = key.shape[2] // _FEWEST_COLUMNS
+    return splits, has_whole_grains(key), has_whole_grains(value)
 
 
 def _by_queries(arguments: Arguments) -> Iterator[Arguments]:

@@ -82,7 +82,7 @@ class OwnRows:
         cu.barrier()
 
     def _put_away(self, first: int, *values: Expr) -> Sequence[Expr]:
-        """Return the values, to be used after a barrier. With `mma`, no register is free for them."""
+        """Return the values, for use after a barrier. `mma` leaves no register free for them."""
         if not self._crowded:
             return values
         with cu.when(self.cores.thread == 0):
