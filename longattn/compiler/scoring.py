@@ -103,6 +103,11 @@ def mix(x: Expr) -> Expr:
     return let(x ^ (x >> _word(16)))
 
 
+def token_hash(side: Expr, position: Expr) -> Expr:
+    """`side` is a `Dropout`'s hash of all `queries`, or of all `keys`."""
+    return mix(_word(side) + _word(position))
+
+
 class Dropout:
     """The dropout hash of one head. Hash a query and a key once each, then ask `keeps`."""
 
@@ -115,14 +120,14 @@ class Dropout:
         self.active = self._threshold != _word(0)
         bits = read(self.active, lambda: seed[0], cast(0, "int64"))
         stream = _word(head) * _word(DROPOUT_STREAM)
-        self._queries = mix(_word(bits) + stream)
-        self._keys = mix(_word(bits >> cast(32, "int64")) + stream)
+        self.queries = mix(_word(bits) + stream)
+        self.keys = mix(_word(bits >> cast(32, "int64")) + stream)
 
     def query(self, position: Expr) -> Expr:
-        return mix(self._queries + _word(position))
+        return token_hash(self.queries, position)
 
     def key(self, position: Expr) -> Expr:
-        return mix(self._keys + _word(position))
+        return token_hash(self.keys, position)
 
     def keeps(self, query_hash: Expr, key_hash: Expr) -> Expr:
         return mix(query_hash ^ key_hash) >= self._threshold

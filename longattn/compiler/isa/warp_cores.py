@@ -81,7 +81,7 @@ class Cores(ABC):
         # Through a shuffle, the compiler learns that all lanes have the same number.
         self.warp = cu.let(cu.shuffle(thread >> 5, 0) & (self.warps - 1), "warp")
         self.warp_rows = rows // self.warps
-        self.first_row = cu.let(self.warp * self.warp_rows, "first_row")
+        self.first_row = cu.let((thread >> 5) * self.warp_rows, "first_row")
         self.thread_rows = self.warp_rows * self.lanes // WARP
         self.thread_columns = columns // self.lanes
         self.grain = GRAIN_BYTES // cu.ITEM_BYTES[dtype]  # In elements.
@@ -146,7 +146,8 @@ class Cores(ABC):
         grain = cu.let(cu.mod(self.thread, self.team), "grain")
         own = cu.let(cu.div(self.thread, self.team), "row")
         firsts = range(0, count, at_once)
-        sources = [places(cu.minimum(first + own, count - 1)) for first in firsts]
+        spare = count % at_once  # Threads with no row in the last turn look at the last row.
+        sources = [places(cu.minimum(x + own, count - 1) if spare else x + own) for x in firsts]
         for first, place in zip(firsts, [Place(*map(cu.let, x)) for x in sources], strict=True):
             with cu.when(first + own < count if first + at_once > count else True):
                 for tile, rows in pairs:

@@ -49,8 +49,7 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
 
 def _make_increasing(block: ThreadBlock, visit: Visit, scores: Array) -> Expr:
     """Rewrite products so that a positive factor, which is returned, makes them scores."""
-    s = block.scoring
-    rewritten = cu.any_of(s.capped, s.biased, s.a.scale <= 0)
+    s, rewritten = block.scoring, block.only_scales == 0
     with cu.when(rewritten):
         with elements(block.cores) as cell:
             scores[cell] = s.scale(scores[cell])

@@ -14,7 +14,7 @@ from longattn.compiler.scoring import NOWHERE, Bounds, Scoring
 
 _LOW, _HIGH, _LABEL, _POSITION, _MEMBER, _HASH = range(ROW_FIELDS := 6)
 #: What the rows have in common. In shared memory, it takes no register while it is not needed.
-START, COUNT, _OF_BLOCK, _OF_LAP, COMMON_FIELDS = 0, 1, 2, 9, 11
+START, COUNT, HASHED, _OF_BLOCK, _OF_LAP, COMMON_FIELDS = 0, 1, 2, 3, 10, 12
 _EMPTY, _IDLE = -1, -2  # The `high` of a row that sees nothing.
 
 
@@ -54,10 +54,12 @@ class OwnRows:
         table: Array,
         summaries: Array,
         common: Array,
+        crowded: bool,
     ) -> None:
+        """If registers are `crowded`, what the rows have in common stays in shared memory."""
         self.cores, self.common = cores, common
         self._table, self._summaries = table, summaries
-        self._folded, self._crowded = not cu.is_fixed(share.line.a.fold), cores.together == 1
+        self._folded, self._crowded = not cu.is_fixed(share.line.a.fold), crowded
         slot = cu.const(-1, "int32")
         if share.may_split:
             slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
@@ -82,7 +84,7 @@ class OwnRows:
         cu.barrier()
 
     def _put_away(self, first: int, *values: Expr) -> Sequence[Expr]:
-        """Return the values, for use after a barrier. `mma` leaves no register free for them."""
+        """Return the values, for use after the next barrier."""
         if not self._crowded:
             return values
         with cu.when(self.cores.thread == 0):

@@ -88,6 +88,9 @@ class ThreadBlock:
             kernel.specialise(a, NOT_ON_HOPPER, FIXED_ON_HOPPER)
             kind = WarpgroupCores
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
+        rewritten = cu.any_of(self.scoring.capped, self.scoring.biased, a.scale <= 0)
+        #: Whether scores are products times a positive factor. The host's answer takes no register.
+        self.only_scales = cu.let(cu.select(rewritten, 0, 1), "only_scales")
         self._queries, self._owns_keys, self._hold = queries, owns_keys, bool(hold)
         self._wide, self._staged = wide, summed if wide else range(2)
         widest = [cu.cast(x.shape[3], "int32") for x in results] or [1]
@@ -117,10 +120,11 @@ class ThreadBlock:
         kernel.leave_unless(number < tiles * share.splits * parts)
         tile, part = cu.unravel(number, parts)
         split, tile = cu.unravel(tile, tiles) if share.may_split else (0, tile)
+        # If it is causal, later queries see more. Long blocks go first, and short ones fill in.
+        tile = tile if owns_keys else cu.let(tiles - 1 - tile, "tile")
         self.first_column = cu.let(part * self.width) if wide or self.width < size else 0
-        self.rows = OwnRows(
-            cores, share, tile, split, scratch.rows, scratch.summaries, scratch.common
-        )
+        tables = scratch.rows, scratch.summaries, scratch.common
+        self.rows = OwnRows(cores, share, tile, split, *tables, crowded=owns_keys or not hopper)
         self.batch, self.head = self.rows.batch, self.rows.head
         self.side = self._side(owns_keys, self.head)
         if not wide:

@@ -17,13 +17,14 @@ from longattn.compiler.kernels.tiled.cuda.elements import MODERATE
 from longattn.compiler.kernels.tiled.cuda.own_rows import (
     COMMON_FIELDS,
     COUNT,
+    HASHED,
     ROW_FIELDS,
     START,
     OwnRows,
     Side,
 )
 from longattn.compiler.kernels.tiled.cuda.visit import COLUMN_FIELDS, HASH, LABEL, POSITION, Visit
-from longattn.compiler.scoring import Dropout
+from longattn.compiler.scoring import Dropout, token_hash
 
 #: Warp 0's bits of a tile's verdict. Those of the others follow.
 _VISITED, _ON_EDGE, _IMMODERATE = 1, 1 << 8, 1 << 16
@@ -92,13 +93,13 @@ class Walk:
         a = self._a = side.scoring.a
         self._sources, self._listed = sources, given(a.lists)
         self._dropout = dropout
-        self._offset, self._segments, self._hash = (
-            (a.q_offset, a.key_segments, dropout.key)
+        self._offset, self._segments, hashed = (
+            (a.q_offset, a.key_segments, dropout.keys)
             if side.are_keys
-            else (-a.q_offset, a.query_segments, dropout.query)
+            else (-a.q_offset, a.query_segments, dropout.queries)
         )
         with cu.when(self._cores.warp == 0):
-            self._find_columns()
+            self._find_columns(hashed)
         cu.barrier()
         self._first, self._count = rows.common[START], rows.common[COUNT]
         self._steps = cu.let(cu.ceil_div(self._count, self._cores.columns), "steps")
@@ -125,7 +126,7 @@ class Walk:
                 yield Visit(self._rows, self._dropout, tiles, columns, extras, *flags)
             self._await_tile()
 
-    def _find_columns(self) -> None:
+    def _find_columns(self, hashed: Expr) -> None:
         """Note a window's first position or the index of a layout's first block, and the count."""
         first, count = cu.Variable(0, name="first"), cu.Variable(0, name="count")
         lowest, highest = self._rows.reach()
@@ -136,7 +137,8 @@ class Walk:
                 lambda: self._find_band(lowest, highest, first, count),
             )
         with cu.when(self._cores.thread == 0):
-            self._rows.common[START], self._rows.common[COUNT] = first.value, count.value
+            common = self._rows.common
+            common[START], common[COUNT], common[HASHED] = first.value, count.value, hashed
 
     def _find_band(
         self, lowest: Expr, highest: Expr, first: cu.Variable, count: cu.Variable
@@ -212,7 +214,7 @@ class Walk:
             with cu.when(firsts[n] + cores.lane < cores.columns):
                 columns[POSITION, own[n]], columns[LABEL, own[n]] = positions[n], labels[n]
                 with cu.when(side.scoring.dropping):
-                    columns[HASH, own[n]] = self._hash(positions[n])
+                    columns[HASH, own[n]] = token_hash(self._rows.common[HASHED], positions[n])
                 for field, value in enumerate(values):
                     extras[field, own[n]] = value
         some, hidden = (
