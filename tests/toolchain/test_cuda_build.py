@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from longattn._spec.kernel import Kernel
+from longattn._spec.targets import HOPPER
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import Cache
 from longattn.compiler.build.cuda import audit, link, nvcc, stub, target
@@ -86,6 +87,16 @@ def test_a_launcher_with_no_device_code_fails(source, cuda):
 def test_half_precision_attention_without_tensor_cores_fails(code, cuda):
     with pytest.raises(BuildError, match=r"no HMMA instruction for sm_80(.|\n)*for sm_90"):
         audit.check_kernel("tiled_forward_bfloat16_64", code, cuda.toolkit)
+
+
+def test_a_kernel_for_hopper_has_its_code_alone_and_must_use_its_products(cuda):
+    name = f"tiled_forward_bfloat16_64{HOPPER}"
+    source = source_of(Kernel(name, f"{SAMPLES}:row_sums", {"dtype": "bfloat16"}))
+    code = nvcc.compile_object(source, cuda, name)
+    listing = audit.dump("-res-usage", code, cuda.toolkit)
+    assert [target for target, _ in audit.sections(listing, "elf")] == ["sm_90a"]
+    with pytest.raises(BuildError, match="no HGMMA instruction for sm_90a"):
+        audit.check_kernel(name, code, cuda.toolkit)
 
 
 def test_the_tensor_core_rule_covers_the_catalogue():

@@ -8,9 +8,10 @@ from simulated import programs
 from support import oracle
 
 from longattn import Window, runtime
-from longattn._spec.targets import CUDA
+from longattn._spec.targets import CUDA, HOPPER
 from longattn.compiler import simulator
 from longattn.ops import _backends
+from longattn.ops._backends.cuda import tiled
 from longattn.runtime import _loader
 
 KERNEL = "tiled_forward_bfloat16_32"
@@ -86,8 +87,9 @@ def attend(request, library, monkeypatch):
         lambda name, _: lambda *x: library.call(name, *x, schedule=request.param).result,
     )
 
-    def attend(mutate):
-        unit = library.module.units[f"{KERNEL}_kernel"]
+    def attend(mutate, kernel=KERNEL):
+        monkeypatch.setattr(tiled, "is_hopper", lambda _: kernel.endswith(HOPPER))
+        unit = library.module.units[f"{kernel}_kernel"]
         monkeypatch.setattr(library, "module", simulator.Module(mutate(unit)))
         inputs = oracle.inputs(150, heads=1, size=32, dtype=torch.bfloat16)
         oracle.check(*inputs, Window(None, None), backward=False)
@@ -104,6 +106,18 @@ def test_finds_the_fault_under_every_schedule(fault, attend):
     mutate, report = FAULTS[fault]
     with pytest.raises((simulator.Fault, AssertionError), match=report):
         attend(mutate)
+
+
+@pytest.mark.parametrize(
+    ("mutate", "report"),
+    [
+        (replacing(r"wgmma\.mma_async[^;]*;", only_if("%tid.x", "ge", 32)), "divergent warpgroup"),
+        (replacing(r"wgmma\.wait_group[^;]*;", ""), "before the wait"),
+    ],
+)
+def test_finds_the_faults_of_a_warpgroup(mutate, report, attend):
+    with pytest.raises(simulator.Fault, match=report):
+        attend(mutate, f"tiled_forward_bfloat16_64{HOPPER}")
 
 
 #: In a kernel of two blocks of 64 threads. x is every other element of six, and `one` is 1.

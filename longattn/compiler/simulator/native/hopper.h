@@ -10,6 +10,8 @@ INLINE u32 swizzled(u32 address, u32 width) {
 }
 
 static InFlight products[kMaxWarps];
+// A digest of each warp's products and their right operands, which a group's four must share.
+static u64 product_trails[kMaxWarps];
 
 // Reads 8 lines, which are rows of a left operand or columns of a right one, of 16 elements each.
 template <class T>
@@ -39,6 +41,8 @@ template <class T, int N> void wgmma(const Issue& x) {
   constexpr int kLeft = N / 2;
   const bool in_registers = x.operand_count == kLeft + 9;
   const int right = kLeft + (in_registers ? 4 : 1);
+  u64& trail = product_trails[x.warp.index];
+  trail = (trail + launch.statement + 1) * 0x9E3779B97F4A7C15u + x.uniform<u64>(right);
   alignas(32) f32 a[16][16], columns[8][16];
   if (in_registers) read_left<T>(x, kLeft, a);
   for (int row = 0; row < 16 && !in_registers; row += 8) {

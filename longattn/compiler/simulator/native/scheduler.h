@@ -153,7 +153,7 @@ static void begin_block() {
     if (warp->local.size) memset(warp->local.items, 0xFF, warp->local.size);
     warp->alive = warp->launched;
     warp->at_barrier = false;
-    warp->paths.size = products[warp->index].pieces.size = 0;
+    warp->paths.size = products[warp->index].pieces.size = product_trails[warp->index] = 0;
     clocks[warp->index].of[warp->index] = now;
     add_path(*warp, launch.code, warp->launched);
   }
@@ -176,6 +176,11 @@ static void run_block() {
     launch.statement = instruction_at(barrier.first_arrival - sizeof(Instruction) / 4).statement;
     launch.thread = barrier.waiters.items->warp * kLanes;
     fail("divergent barrier: some warps wait here for others that never come");
+  }
+  for (int warp = 0; warp < warp_count; ++warp) {
+    if (product_trails[warp] == product_trails[warp & ~3]) continue;
+    launch.thread = warp * kLanes;
+    fail("divergent warpgroup: its warps have not all made the same wgmma products");
   }
 }
 
