@@ -15,7 +15,6 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("generation", ["best", "any"], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", CUDA_TILED_SIZES)
 @pytest.mark.parametrize("name", PATTERNS)

@@ -6,7 +6,8 @@ from support import oracle
 
 import longattn
 from longattn import BlockSparse, Graph, Window
-from longattn.ops._backends.cuda import _tensors
+from longattn.ops._backends.cuda import _tensors, tiled
+from longattn.runtime import _cuda
 
 PATTERNS = (
     Window(4, 4, [1, 2, 2, 3]),
@@ -26,6 +27,28 @@ def test_no_value_is_read_back(pattern, device, no_waiting):
         out = longattn.attention(*leaves, pattern, **options)
         grads = torch.autograd.grad(out, leaves, out.detach())
     assert [grad.shape for grad in grads] == [x.shape for x in leaves]
+
+
+@pytest.mark.parametrize(
+    ("value", "capability", "used"),
+    [
+        ("1", (9, 0), True),
+        ("0", (9, 0), False),
+        ("", (9, 0), False),
+        ("1", (8, 9), False),
+        ("1", (10, 0), False),
+    ],
+)
+def test_hoppers_kernels_serve_that_card_on_request(value, capability, used, monkeypatch):
+    monkeypatch.setenv("LONGATTN_HOPPER", value)
+    monkeypatch.setattr(_cuda, "probe", lambda index: _cuda.Gpu(index, capability=capability))
+    assert tiled.uses_hopper.__wrapped__(torch.device("cuda", 0)) == used
+
+
+def test_a_bad_request_for_them_is_refused(monkeypatch):
+    monkeypatch.setenv("LONGATTN_HOPPER", "yes")
+    with pytest.raises(ValueError, match="LONGATTN_HOPPER must be 0 or 1, got 'yes'"):
+        tiled.uses_hopper.__wrapped__(torch.device("cuda", 0))
 
 
 def test_aligned_rows_are_not_copied():

@@ -52,7 +52,7 @@ def install():
 
     stand_in = replay.stand_in
     replay.stand_in = lambda absent: absent if _is_ours(absent.device) else stand_in(absent)
-    runtime.kernel, tiled.is_hopper = kernel, lambda device: True
+    runtime.kernel, tiled.uses_hopper = kernel, lambda device: True
     _backends.launcher = lambda device, *rest: choose(_as_cuda(device), *rest)
 
 

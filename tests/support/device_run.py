@@ -20,7 +20,7 @@ from longattn.runtime import _loader
 
 _OTHER_GROUPS = {"toolchain", "integration"}
 _TAKES_A_DEVICE = re.compile(r"^def \w+\([^)]*\b(device|no_waiting)\b", re.MULTILINE)
-_OF_ATTENTION = {"attention", "patterns", "dropins"}
+_OF_ATTENTION = {"attention", "patterns", "dropins", "gpu"}
 _NARROWING = {"keyword": "-k", "markexpr": "-m", "deselect": "--deselect", "lf": "--last-failed"}
 
 
@@ -61,7 +61,7 @@ class DeviceRun:
     @pytest.fixture(autouse=True)
     def generation(self, request, monkeypatch):
         if getattr(request, "param", None) == "any":
-            monkeypatch.setattr(tiled, "is_hopper", lambda device: False)
+            monkeypatch.setattr(tiled, "uses_hopper", lambda device: False)
 
     def pytest_collection_modifyitems(self, config, items):
         def takes_the_device(item):
@@ -118,7 +118,7 @@ def keep(config, items, wanted):
 
 def built_kernels():
     library = _loader.find_library(_loader.read_manifest(_loader.kernel_folder()), CUDA)
-    hopper = tiled.is_hopper(torch.device("cuda", 0))
+    hopper = tiled.uses_hopper(torch.device("cuda", 0))
     return {name for name in (library.kernels if library else ()) if hopper or HOPPER not in name}
 
 

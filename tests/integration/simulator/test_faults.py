@@ -88,7 +88,7 @@ def attend(request, library, monkeypatch):
     )
 
     def attend(mutate, kernel=KERNEL):
-        monkeypatch.setattr(tiled, "is_hopper", lambda _: kernel.endswith(HOPPER))
+        monkeypatch.setattr(tiled, "uses_hopper", lambda _: kernel.endswith(HOPPER))
         unit = library.module.units[f"{kernel}_kernel"]
         monkeypatch.setattr(library, "module", simulator.Module(mutate(unit)))
         inputs = oracle.inputs(150, heads=1, size=32, dtype=torch.bfloat16)

@@ -1,6 +1,7 @@
 """Launches tiled attention on CUDA. `interface.AttentionLauncher` is the contract."""
 
 import functools
+import os
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -20,6 +21,8 @@ from longattn.runtime import _cuda
 #: every GPU, so the bits do not depend on it.
 _BLOCKS = 264
 _FEWEST_COLUMNS = 128  # Of a split.
+#: Hopper's kernels wait to be asked for, as no GPU has checked them.
+HOPPER_VARIABLE = "LONGATTN_HOPPER"
 _FEWEST_HOPPER_ROWS = 64  # Of a line. Its products take so many at once.
 _SIDE = "lists", "indices", "lines", "order"  # The tables that differ for queries and keys.
 
@@ -63,7 +66,7 @@ def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
     addresses = query.data_ptr() | key.data_ptr() | value.data_ptr()
     if "out" in given:
         addresses |= given["out"].data_ptr() | given["grad_out"].data_ptr()
-    return addresses % GRAIN_BYTES == 0, is_hopper(query.device)
+    return addresses % GRAIN_BYTES == 0, uses_hopper(query.device)
 
 
 def growth(settings: Arguments, inputs: Inputs) -> Hashable:
@@ -123,14 +126,16 @@ def _suits_hopper(run: Arguments) -> bool:
         and widest(run) <= signatures.HOPPER_SIZES[-1]
         and not run["suspend"]
         and run.keys().isdisjoint(signatures.NOT_ON_HOPPER)
-        and is_hopper(run["query"].device)
+        and uses_hopper(run["query"].device)
     )
 
 
 @functools.cache
-def is_hopper(device: torch.device) -> bool:
+def uses_hopper(device: torch.device) -> bool:
     """Its kernels run on no other generation, not even a later one."""
-    return _cuda.probe(device.index or 0).capability == (9, 0)
+    if (wanted := os.environ.get(HOPPER_VARIABLE) or "0") not in ("0", "1"):
+        raise ValueError(f"{HOPPER_VARIABLE} must be 0 or 1, got {wanted!r}.")
+    return wanted == "1" and _cuda.probe(device.index or 0).capability == (9, 0)
 
 
 def _hulls(boxes: Tensor, keys: int) -> Tensor:

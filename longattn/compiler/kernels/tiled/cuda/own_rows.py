@@ -14,7 +14,8 @@ from longattn.compiler.scoring import NOWHERE, Bounds, Scoring
 
 _LOW, _HIGH, _LABEL, _POSITION, _MEMBER, _HASH = range(ROW_FIELDS := 6)
 #: What the rows have in common. In shared memory, it takes no register while it is not needed.
-START, COUNT, HASHED, _OF_BLOCK, _OF_LAP, COMMON_FIELDS = 0, 1, 2, 3, 10, 12
+START, COUNT, HASHED = range(3)
+_OF_SPLIT, _OF_LINE, _OF_UNIT, _OF_LAP, COMMON_FIELDS = 3, 6, 8, 10, 12
 _EMPTY, _IDLE = -1, -2  # The `high` of a row that sees nothing.
 
 
@@ -63,18 +64,9 @@ class OwnRows:
         slot = cu.const(-1, "int32")
         if share.may_split:
             slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
-        self._slot, self.split, self.splits, self.first, self.line, self.batch, self.head = (
-            self._put_away(
-                _OF_BLOCK,
-                slot,
-                split,
-                share.splits,
-                share.line.first,
-                share.line.number,
-                share.batch,
-                share.head,
-            )
-        )
+        self._slot, self.split, self.splits = self._put_away(_OF_SPLIT, slot, split, share.splits)
+        self.first, self.line = self._put_away(_OF_LINE, share.line.first, share.line.number)
+        self.batch, self.head = self._put_away(_OF_UNIT, share.batch, share.head)
         self.is_split = self._slot >= 0
         with cu.when(cores.thread < cores.rows):
             row = cu.let(tile * cores.rows + cores.thread, "row")

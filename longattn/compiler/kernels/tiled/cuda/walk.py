@@ -198,11 +198,8 @@ class Walk:
 
     def _describe(self, step: Expr) -> None:
         """Have one warp note a tile's columns, and what each warp is to do with them."""
-        cores, side, (columns, extras, verdicts) = (
-            self._cores,
-            self._side,
-            self._scratch.description(step),
-        )
+        cores, side = self._cores, self._side
+        columns, extras, verdicts = self._scratch.description(step)
         firsts = range(0, cores.columns, WARP)
         own = [cu.let(cu.minimum(first + cores.lane, cores.columns - 1)) for first in firsts]
         positions = [self._position(step * cores.columns + column) for column in own]
