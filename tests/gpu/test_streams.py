@@ -57,7 +57,10 @@ def test_a_tensor_on_the_host_would_be_noticed(device):
         torch.ones(3, device=device) + torch.ones(3)
 
 
-def test_a_captured_graph_follows_its_inputs(workload):
+@pytest.mark.parametrize("more_steps", [0, 2])  # It captures the noting of launches, or a replay.
+def test_a_captured_graph_follows_its_inputs(more_steps, workload):
+    for _ in range(more_steps):
+        workload.step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = workload.step()
@@ -72,9 +75,11 @@ def test_the_tensors_device_need_not_be_the_current_one(device):
     last = torch.device(device, torch.cuda.device_count() - 1)
     with torch.cuda.device(0):
         expected = Workload("window", torch.bfloat16, device, LENGTH).step()
-        results = Workload("window", torch.bfloat16, last, LENGTH).step()
+        there = Workload("window", torch.bfloat16, last, LENGTH)
+        steps = [there.step() for _ in range(4)]  # The last is a replay.
         assert torch.cuda.current_device() == 0
-    assert_same_bits([x.cpu() for x in results], [x.cpu() for x in expected])
+    for results in steps:
+        assert_same_bits([x.cpu() for x in results], [x.cpu() for x in expected])
 
 
 def test_more_batch_items_than_a_grid_has_rows(device):

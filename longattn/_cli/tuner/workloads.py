@@ -20,6 +20,7 @@ from longattn.patterns._indices import whole
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
 _AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256), (40, 576))
+_RAGGED_LENGTH = 139  # And at this with the user's head size, as CUDA has kernels for each.
 
 
 @dataclass
@@ -73,7 +74,7 @@ def for_patterns(options: argparse.Namespace) -> Iterator[Workload]:
         if isinstance(sized.pattern, Select):  # Small blocks are gathered, and others tiled.
             names["select:3,block=24/9"] = None
     for name in names:
-        for length, size in _AWKWARD_SIZES:
+        for length, size in (*_AWKWARD_SIZES, (_RAGGED_LENGTH, options.dim)):
             sized = named_pattern(name, length, None)
             yield from _calls(sized, (2, 2, 1, size), options, passes, timed=False)
 
