@@ -47,8 +47,8 @@ class WarpgroupCores(TensorCores):
         return (row - line) * self.pitch + within + (first >> 3) * _ATOM
 
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
-        # Nothing is held: ptxas 13.0 reuses the registers of a left operand after one turn of a
-        # loop, though the next turn still needs them. The PTX is right, so no simulator sees it.
+        # Nothing is held: ptxas 13.0 may reuse the registers of a left operand after one turn of
+        # a loop, though the next needs them. The PTX is right, so no simulator sees it.
         group = cu.div(self.warp, self.together)
         left = self._descriptor(own.moved(group * _GROUP_ROWS * self.pitch))
 
@@ -85,10 +85,8 @@ class WarpgroupCores(TensorCores):
 
     def _put(self, sums: Array, width: int, tile: Array) -> None:
         for step in range(width // 16):
-            words, offset = (
-                self._packed(sums, step),
-                self.offset(self.lane & 15, self.lane >> 4, 2 * step),
-            )
+            words = self._packed(sums, step)
+            offset = self.offset(self.lane & 15, self.lane >> 4, 2 * step)
             store = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
             cu.ptx(store, tile.address(offset), *(words[0, i] for i in range(4)))
 
