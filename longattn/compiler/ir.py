@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -270,6 +270,20 @@ class Declared:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The kernel's signature has no argument or size {name!r}.")
+
+    def specialise(self, absent: Sequence[str], fixed: Mapping[str, int]) -> None:
+        """Refuse some optional tensors, and other values of some scalars. Their code then dies."""
+        own = vars(self)
+        for name in absent:
+            require(negate(given(own[name])), f"This kernel takes no {name}.")
+            own[name].shape = [const(0, "int64"), *own[name].shape[1:]]
+        for name in (name for name in fixed if name in own):
+            require(own[name] == fixed[name], f"This kernel takes a {name} of {fixed[name]}.")
+            own[name] = const(fixed[name], dtype_of(own[name]))
+
+    def is_fixed(self, name: str) -> bool:
+        """Tell whether `specialise` has made a constant of a scalar."""
+        return isinstance(vars(self)[name], tirx.IntImm)
 
 
 def require(condition: Expr, message: str) -> None:

@@ -1,1 +1,1 @@
-"""Generators of the CUDA kernels."""
+"""The language of CUDA kernels."""

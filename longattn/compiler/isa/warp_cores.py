@@ -73,6 +73,7 @@ class Cores(ABC):
     alignment = GRAIN_BYTES  # Of a tile.
     heights: tuple[int, ...]
     column_step: int
+    size_step = 32
 
     def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
         self.dtype, self.size, self.rows, self.columns = dtype, size, rows, columns
@@ -97,10 +98,12 @@ class Cores(ABC):
     def threads_for(cls, size: int, rows: int, columns: int) -> int:
         """Return the size of the block for a tile, or refuse the tile."""
         step = cls.column_step
-        if rows not in cls.heights or columns not in range(step, _THREADS + 1, step) or size % 32:
+        fits = rows in cls.heights and columns in range(step, _THREADS + 1, step)
+        if not fits or size % cls.size_step:
             raise ValueError(
                 f"This tile has one of {cls.heights} rows, up to {_THREADS} columns in steps of "
-                f"{step}, and a head size in steps of 32, got {rows}, {columns} and {size}."
+                f"{step}, and a head size in steps of {cls.size_step}, got {rows}, {columns} "
+                f"and {size}."
             )
         return _THREADS
 
@@ -211,15 +214,19 @@ class TensorCores(Cores):
         return cu.div(c, 2) * 8 + cu.mod(c, 2) + self._member * 2
 
     def multiplier(self, own: Array, hold: bool) -> Callable[[Array], Array]:
-        held = self._held(own) if hold else None
+        shape = self.thread_rows // 2, 4  # Of the left operands of one step.
+        if hold:
+            held = cu.registers((self.size // 16, *shape), "uint32", name="held")
+            with cu.unrolled(self.size // 16) as step:
+                self._load_own(held.at(step), own, step)
 
         def multiply(visited: Array) -> Array:
             scores = self._scores()
             with cu.unrolled(self.size // 16) as step:
-                if held:
+                if hold:
                     left = held.at(step)
                 else:
-                    left = cu.registers((self.thread_rows // 2, 4), "uint32", name="a")
+                    left = cu.registers(shape, "uint32", name="a")
                     self._load_own(left, own, step)
                 with cu.unrolled(self.columns // 16) as n:
                     right = cu.registers((4,), "uint32", name="b")
@@ -279,13 +286,6 @@ class TensorCores(Cores):
         with cu.each(self.thread_rows, width // self.grain) as (r, grain):
             pair = tile.words(self.offset(r * 8 + self._group, 0, grain) + self._member * 2)
             (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
-
-    def _held(self, own: Array) -> Array:
-        """Load a warp's rows, as the left operands of all steps."""
-        held = cu.registers((self.size // 16, self.thread_rows // 2, 4), "uint32", name="held")
-        with cu.unrolled(self.size // 16) as step:
-            self._load_own(held.at(step), own, step)
-        return held
 
     def _load_own(self, left: Array, own: Array, step: Expr) -> None:
         with cu.unrolled(self.thread_rows // 2) as slab:

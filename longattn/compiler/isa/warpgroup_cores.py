@@ -7,7 +7,7 @@ row of atoms: 8 rows of 128 bytes, in which the hardware expects the grains to b
 from collections.abc import Callable
 
 from longattn.compiler.cuda import primitives as cu
-from longattn.compiler.cuda.primitives import WARP, Array, Expr
+from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import TensorCores
 
 _ATOM_ROWS, _ATOM_COLUMNS = 8, 64
@@ -20,7 +20,7 @@ _MULTIPROCESSOR_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # Shared memory; each
 class WarpgroupCores(TensorCores):
     """float16 and bfloat16. Products run on until `wait`, and a group's warps all start each."""
 
-    together = 4
+    together, size_step = 4, _ATOM_COLUMNS
     alignment = 2 * _ATOM
 
     def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
@@ -30,12 +30,7 @@ class WarpgroupCores(TensorCores):
 
     @classmethod
     def threads_for(cls, size: int, rows: int, columns: int) -> int:
-        if rows not in (64, 128) or columns not in range(16, 129, 16) or size % _ATOM_COLUMNS:
-            raise ValueError(
-                "A tile for Hopper has 64 or 128 rows, up to 128 columns in steps of 16, and a "
-                f"head size in steps of {_ATOM_COLUMNS}, got {rows}, {columns} and {size}."
-            )
-        return rows // _GROUP_ROWS * cls.together * WARP
+        return super().threads_for(size, rows, columns) * (rows // _GROUP_ROWS)
 
     @staticmethod
     def shared_bytes(resident: int) -> int:

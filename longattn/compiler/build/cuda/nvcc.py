@@ -130,7 +130,8 @@ def architectures(extra: Iterable[str | int] = ()) -> tuple[int, ...]:
 def compile_object(source: str, cuda: Setup, kernel: str = "") -> bytes:
     """Compile one translation unit to an ELF object, with machine code for every target."""
     # One PTX serves all targets, so the slow front end runs once.
-    ptx, code = cuda.code_names(kernel)[-1], ",".join(cuda.code_names(kernel))
+    names = cuda.code_names(kernel)
+    ptx, code = names[-1], ",".join(names)
     with tempfile.TemporaryDirectory(prefix="longattn-") as name:
         folder = Path(name)
         _prepare(folder, cuda.machine)

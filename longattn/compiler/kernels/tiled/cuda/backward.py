@@ -5,7 +5,7 @@ keys, so every result has one writer and no atomics are needed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from longattn._spec.signatures import GRAIN_BYTES
@@ -16,8 +16,8 @@ from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
 from longattn.compiler.kernels.tiled.cuda.elements import choose_path, drop, elements, immoderate
-from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Products, Statistics, ThreadBlock
-from longattn.compiler.kernels.tiled.cuda.visit import Visit
+from longattn.compiler.kernels.tiled.cuda.thread_block import OFF, Statistics, ThreadBlock
+from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
 
 _THREADS = 128
 
@@ -51,8 +51,8 @@ def query(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
     known, sums = _of_rows(block), block.cores.accumulator(size)
     large = immoderate(block.cores.thread_rows, lambda r: known(Statistics.LSE, r, 0))
     with block.visits() as (visit, multiply):
-        step = _Gradients(block, visit, multiply, known)
-        step.run(large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
+        step = _Gradients(block, visit, known)
+        step.run(multiply, large, lambda _, grads: block.accumulate(sums, grads, visit, 0))
     block.store_gradient(sums, a.scale, 0, a.grad_query, a.split_sums)
 
 
@@ -72,8 +72,8 @@ def key(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None:
             block.accumulate(value_sums, weights, visit, 1)
             block.accumulate(key_sums, grads, visit, 0)
 
-        step = _Gradients(block, visit, multiply, lambda field, r, c: visit.extra(field, c))
-        step.run(visit.immoderate, accumulate)
+        step = _Gradients(block, visit, lambda field, r, c: visit.extra(field, c))
+        step.run(multiply, visit.immoderate, accumulate)
     block.store_gradient(key_sums, a.scale, 0, a.grad_key, a.split_sums)
     block.store_gradient(value_sums, a.boost, 1, a.grad_value, a.split_value_sums)
 
@@ -92,7 +92,8 @@ def bias(kernel: cu.Definition, a: Declared, **tile: Any) -> None:
     block = ThreadBlock(kernel, a, cu.WARP, [], [], queries=_Wave, wide=1, **tile)
     known, member = _of_rows(block), cu.mod(block.cores.lane, block.cores.lanes)
     with block.visits() as (visit, multiply):
-        _, grads = _Gradients(block, visit, multiply, known).general(sloped=False)
+        kept, (scores, grads) = visit.kept(), multiply()
+        _Gradients(block, visit, known).general(kept, scores, grads, sloped=False)
         with visit.queries() as (query, keys):
             own, row = scoring.Bias(block.scoring, query), (*query[:2], query[2] - a.first_query)
             with keys() as (cell, key):
@@ -113,42 +114,35 @@ def _of_rows(block: ThreadBlock) -> Callable[[int, Expr, Expr], Expr]:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """Recomputes one tile's weights, and finds the gradients of its scores."""
+    """Turns a tile's query . key into weights, and its grad_out . value into score gradients."""
 
     block: ThreadBlock
     visit: Visit
-    multiply: Products  # For query . key, and for grad_out . value.
     known: Callable[[int, Expr, Expr], Expr]  # A field of the statistics, for an element.
 
-    def run(self, large: Expr, use: Callable[[Array, Array], None]) -> None:
+    def run(self, multiply: Products, large: Expr, use: Callable[[Array, Array], None]) -> None:
         """Pass on the weights that dropout keeps, and the gradients before scaling."""
-        s, cores, step = self.block.scoring, self.block.cores, self
-        exceptions, results = [s.dropping, s.capped, s.biased, large], list[Array]()
-        if cores.together == 1:
-            exceptions.append(self.visit.on_edge)
-        else:  # Warps may take different paths, so they multiply first.
-            products = self.multiply()
-            step = replace(self, multiply=lambda: products)
+        s = self.block.scoring
+        exceptions = [s.dropping, s.capped, s.biased, large]
+        # Where the products stand outside the paths, a branch for the edge cannot hold them up.
+        plain_hides = self.block.cores.together > 1
 
-        def find(plain: bool) -> None:
-            results[:] = step._plain() if plain else step.general()
+        def rewrite(kept: Array | None, scores: Array, grads: Array) -> None:
+            if kept is not None:
+                return self.general(kept, scores, grads)
+            with elements(self.block.cores) as cell:
+                lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
+                scores[cell] = scalars.fused_exp(scores[cell], s.a.scale, lse)
+                grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
+            if plain_hides:
+                self.visit.hide([scores, grads], 0.0)
 
-        choose_path(cores, exceptions, find, lambda: use(*results))
+        edge = [] if plain_hides else [self.visit.on_edge]
+        choose_path(self.visit, exceptions + edge, multiply, rewrite, use)
 
-    def _plain(self) -> tuple[Array, Array]:
-        scores, grads = self.multiply()
-        with elements(self.block.cores) as cell:
-            lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
-            scores[cell] = scalars.fused_exp(scores[cell], self.block.scoring.a.scale, lse)
-            grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
-        if self.block.cores.together > 1:
-            self.visit.hide([scores, grads], 0.0)
-        return scores, grads
-
-    def general(self, sloped: bool = True) -> tuple[Array, Array]:
+    def general(self, kept: Array, scores: Array, grads: Array, sloped: bool = True) -> None:
         """Unless `sloped`, the gradients are those of the scores after the cap."""
-        s, cores, kept = self.block.scoring, self.block.cores, self.visit.kept()
-        scores, grads = self.multiply()
+        s, cores = self.block.scoring, self.block.cores
         with cu.when(s.dropping):
             drop(cores, grads, kept)
             with elements(cores) as cell:
@@ -167,4 +161,3 @@ class _Gradients:
             grads[cell] *= scores[cell]
         self.visit.hide([scores, grads], 0.0)
         drop(cores, scores, kept)
-        return scores, grads

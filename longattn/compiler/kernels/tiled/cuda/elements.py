@@ -6,6 +6,7 @@ from typing import Any
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Cores
+from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
 
 #: Up to this size of score, `scalars.fused_exp` is accurate enough for a 16-bit weight.
 MODERATE = 256.0
@@ -16,26 +17,34 @@ def elements(cores: Cores) -> Any:
 
 
 def choose_path(
-    cores: Cores, exceptions: list[Expr], body: Callable[[bool], None], then: Callable[[], None]
+    visit: Visit,
+    exceptions: list[Expr],
+    multiply: Products,
+    rewrite: Callable[..., None],
+    use: Callable[..., None],
 ) -> None:
-    """Run `body(plain=True)` unless an exception holds for some thread of the warp, and `then`.
+    """Run `rewrite(kept, *products)`, which works in place, and then `use(*products)`.
 
-    The plain path has no branch, so its exponentials overlap the products of `then`. Warps that
-    multiply together meet again first. float32 spends its time in the products, and has only the
-    general path.
+    `kept` is None on the plain path, which a warp takes unless an exception holds for one of its
+    threads. That path has no branch, so its exponentials overlap the products of `use`. float32
+    spends its time in the products, and has only the general path.
     """
+    cores = visit.rows.cores
+    # Warps that multiply together may take different paths, but only between their products.
+    joint = multiply() if cores.together > 1 else None
 
     def path(plain: bool) -> None:
-        body(plain)
-        if cores.together == 1:
-            then()
+        kept, products = None if plain else visit.kept(), joint or multiply()
+        rewrite(kept, *products)
+        if not joint:
+            use(*products)
 
     if cores.dtype in cu.PTX_HALVES:
         cu.branch(cu.warp_any(cu.any_of(*exceptions)), lambda: path(False), lambda: path(True))
     else:
         path(False)
-    if cores.together > 1:
-        then()
+    if joint:
+        use(*joint)
     cores.wait()
 
 

@@ -29,21 +29,20 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
     block = ThreadBlock(kernel, a, size, [a.out], [_VALUES], **tile)
     cores, softmax = block.cores, _OnlineSoftmax(block)
     with block.visits() as (visit, multiply):
-        (weights,) = multiply()
-        factor = _make_increasing(block, visit, weights)
-        visit.hide([weights], -math.inf)
-        softmax.raise_maximum(weights, factor)
+        (scores,) = multiply()
+        factor = _make_increasing(block, visit, scores)
+        visit.hide([scores], -math.inf)
+        softmax.raise_maximum(scores, factor)
 
-        def weigh(plain: bool) -> None:
-            kept = None if plain else visit.kept()
-            softmax.weigh(weights, factor, fused=plain)
+        def weigh(kept: Array | None, weights: Array) -> None:
+            softmax.weigh(weights, factor, fused=kept is None)
             drop(cores, weights, kept)
 
-        def add_values() -> None:
+        def add_values(weights: Array) -> None:
             block.accumulate(softmax.sums, weights, visit, _VALUES)
 
         large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-        choose_path(cores, [block.scoring.dropping, large], weigh, add_values)
+        choose_path(visit, [block.scoring.dropping, large], lambda: [scores], weigh, add_values)
     softmax.finish()
 
 

@@ -61,5 +61,5 @@ class Grid:
         wanted = cu.div(a.spread, cu.maximum(cu.ceil_div(rows, CUDA_SPLIT_ROWS), 1))
         splits, head = cu.let(cu.maximum(wanted, 1)), cu.let(a.first_head + unit * a.fold, "head")
         first_slot = number * a.spread * self.split_rows
-        splits = 1 if cu.is_fixed(a.spread) else splits
+        splits = 1 if a.is_fixed("spread") else splits
         return Share(batch, head, line, rows, splits, first_slot), own, thread

@@ -60,7 +60,7 @@ class OwnRows:
         """If registers are `crowded`, what the rows have in common stays in shared memory."""
         self.cores, self.common = cores, common
         self._table, self._summaries = table, summaries
-        self._folded, self._crowded = not cu.is_fixed(share.line.a.fold), crowded
+        self._folded, self._crowded = not share.line.a.is_fixed("fold"), crowded
         slot = cu.const(-1, "int32")
         if share.may_split:
             slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)

@@ -13,14 +13,12 @@ from longattn.compiler.isa.warp_cores import Cores, Place, PlainCores, Rows, Ten
 from longattn.compiler.isa.warpgroup_cores import WarpgroupCores
 from longattn.compiler.kernels.tiled.cuda.grid import Grid
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows, Side
-from longattn.compiler.kernels.tiled.cuda.visit import Visit
+from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
 from longattn.compiler.kernels.tiled.cuda.walk import Scratch, Walk
 from longattn.compiler.scoring import Scoring
 
 #: The log-sum-exp of a query that takes no part in the backward pass.
 OFF = math.inf
-
-Products = Callable[[], list[Array]]  # One for each own tensor.
 
 
 class _Keys(Side):
@@ -85,7 +83,7 @@ class ThreadBlock:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
         kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
         if hopper:
-            kernel.specialise(a, NOT_ON_HOPPER, FIXED_ON_HOPPER)
+            a.specialise(NOT_ON_HOPPER, FIXED_ON_HOPPER)
             kind = WarpgroupCores
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         rewritten = cu.any_of(self.scoring.capped, self.scoring.biased, a.scale <= 0)

@@ -13,6 +13,7 @@ from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
 from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of
 
 POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
+Products = Callable[[], list[Array]]  # Multiplies a tile by each of the block's own tensors.
 
 
 @dataclass(frozen=True)
