@@ -84,6 +84,7 @@ def varlen(length: int, window: tuple[int, int], like: Tensor) -> peers.Attentio
     from torch.nn.attention.varlen import varlen_attn
 
     bounds = torch.tensor([0, length], dtype=torch.int32, device=like.device)
+    # The stage uses the machine's own torch, and 2.11 has no such keyword.
     takes_groups = "enable_gqa" in inspect.signature(varlen_attn).parameters
     attend = functools.partial(varlen_attn, enable_gqa=True) if takes_groups else varlen_attn
 

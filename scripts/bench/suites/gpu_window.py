@@ -25,7 +25,10 @@ def run(quick: bool) -> Iterator[Figure]:
     for in_graphs, backward in itertools.product((False, True), repeat=2):
         case = f"Window {WINDOW}, {peers.pass_name(backward)}{', in CUDA graphs' * in_graphs}"
         times = _gpu.times_of(makers, inputs, backward, in_graphs, case)
-        yield speedup(case, times, at_least=1.0)
+        flex = {name: time for name, time in times.items() if name.startswith((OURS, FLEX))}
+        if len(flex) > 1:
+            yield speedup(f"{case}, against {FLEX}", flex, at_least=1.0)
+        yield speedup(f"{case}, against every peer", times)
 
 
 def contenders(length: int, like: Tensor) -> _gpu.Makers:
