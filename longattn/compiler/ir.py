@@ -39,18 +39,16 @@ minimum, maximum = T.min, T.max
 all_of, any_of, negate = tirx.all, tirx.any, tirx.Not
 
 
-def div(dividend: Expr, divisor: Expr) -> Expr:
-    """C's division, for operands that are not negative. Python's // and % round down, at a cost."""
-    if (quick := _quick_division(divisor)) and dtype_of(dividend) == "int32":
-        return quick(dividend)
-    return T.truncdiv(dividend, divisor)
+def div(a: Expr, b: Expr, span: Any = None) -> Expr:
+    """C's `a / b`, for operands that are not negative. Python's // and % round down, at a cost."""
+    if (quick := _quick_division(b)) and dtype_of(a) == "int32":
+        return quick(a)
+    return T.truncdiv(a, b, span)
 
 
-def mod(dividend: Expr, divisor: Expr) -> Expr:
-    """The remainder of `div`."""
-    if _quick_division(divisor):
-        return dividend - div(dividend, divisor) * divisor
-    return T.truncmod(dividend, divisor)
+def mod(a: Expr, b: Expr, span: Any = None) -> Expr:
+    """The remainder of `div`. `span` is TVM's, for a place in the source."""
+    return a - div(a, b) * b if _quick_division(b) else T.truncmod(a, b, span)
 
 
 def _quick_division(divisor: Expr) -> Callable[[Expr], Expr] | None:
@@ -310,7 +308,7 @@ class Function(ABC):
     Arguments are passed in the order of their declaration.
     """
 
-    index_type: str  # Of an integer argument with no dtype.
+    index_type: str  # What a signature's `INDEX` stands for.
     result: Any
     require = staticmethod(require)
 
@@ -341,7 +339,7 @@ class Function(ABC):
             ]
             self.result = function.with_body(tirx.stmt_seq(*checks, function.body))
 
-    def scalar(self, name: str, dtype: str = INDEX) -> Expr:
+    def scalar(self, name: str, dtype: str = "int64") -> Expr:
         """Declare an argument that takes a Python int or float. Its range is not checked."""
         return T.arg(name, tirx.Var(name, self.index_type if dtype == INDEX else dtype))
 

@@ -180,8 +180,8 @@ def write_interface(checkout):
         for package, names in interface.COMMANDS.items()
         for name in names
     }
-    parts = interface.signatures(), commands, interface.task_flags(checkout)
-    for name, part in zip(("signatures", "commands", "tasks"), parts, strict=True):
+    parts = interface.signatures(), interface.language(), commands, interface.task_flags(checkout)
+    for name, part in zip(("signatures", "language", "commands", "tasks"), parts, strict=True):
         lines = (f" {json.dumps(key)}: {json.dumps(part[key])}" for key in sorted(part))
         (DATA / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from released import interface
 
 from longattn._spec.kernel import Kernel
 from longattn._spec.manifest import MANIFEST_FILE, Manifest
@@ -15,6 +16,7 @@ from longattn.compiler.build.cuda import target as cuda
 
 DATA = Path(__file__).parents[1] / "released" / "data"
 SPACES = json.loads((DATA / "spaces.json").read_text())
+LANGUAGE = json.loads((DATA / "language.json").read_text())
 
 
 def parse(*flags):
@@ -26,6 +28,16 @@ def parse(*flags):
 def planned_tiles(target, record):
     jobs, _ = options.planned(parse(f"--target={target}", f"--tuning={record}"))
     return {job.kernel.name: job.kernel.tile for job in jobs}
+
+
+@pytest.mark.parametrize("path", LANGUAGE)
+def test_a_name_for_writing_kernels_keeps_its_path_and_its_parameters(path):
+    old, new = LANGUAGE[path], interface.language_parameters(path)
+    if old is not None:
+        # Up to a `*rest`, arguments go by their place, so their names are free.
+        placed = max((n for n, x in enumerate(old, 1) if x[1] == "VAR_POSITIONAL"), default=0)
+        assert [x[1:] for x in new[:placed]] == [x[1:] for x in old[:placed]]
+        assert not interface.breaks(old[placed:], new[placed:])
 
 
 def test_the_released_example_builds_unedited_beside_a_released_record():

@@ -44,7 +44,7 @@ class VectorCores:
     depth = 1  # How many neighbours along the summed axis one instruction takes.
 
     def __init__(self, v: Vectors, height: int, vectors: int, widest: int) -> None:
-        self.widest, self._pitch = widest, widest + _SPARE
+        self._pitch = widest + _SPARE
         self.v, self.height, self.vectors, self.width = v, height, vectors, vectors * v.lanes
         self.columns = range(0, self.width, v.lanes)
         self.early = -(-vectors // 2)  # So many vectors are the early ones.
