@@ -1,5 +1,7 @@
 """The tuner's oracle, comparison and search, none of which needs the toolchain."""
 
+import argparse
+
 import pytest
 import torch
 from support import oracle
@@ -7,6 +9,7 @@ from support import oracle
 from longattn import BlockSparse, Graph, Ranges, Select, Window
 from longattn._cli.children import ChildError, TimeLimitError
 from longattn._cli.readers import Sized
+from longattn._cli.tuner import arguments, workloads
 from longattn._cli.tuner import oracle as tuner_oracle
 from longattn._cli.tuner.journal import Journal
 from longattn._cli.tuner.search import Search, winner
@@ -33,6 +36,36 @@ def test_the_linear_memory_oracle_equals_the_dense_one(pattern):
     ours = tuner_oracle.attention(*inputs, grad, Sized(pattern, 150, 80, "").traversal())
     out, lse = oracle.attention(*(x.requires_grad_() for x in inputs), pattern)
     torch.testing.assert_close(ours, [out, lse, *torch.autograd.grad(out, inputs, grad)])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "command",
+    [
+        "window:32",
+        "window:32 --length=1 --keys=192",
+        "window:32 --length=1 --keys=192 --heads=4 --kv-heads=1",
+        "random:8 --heads=4 --kv-heads=1",
+        "bigbird:16",
+        "bigbird:64",
+        "random:8",
+        "first:4,40",
+        "neighborhood:5",
+        "select:8",
+        "select:2,block=64/64",
+    ],
+)
+def test_a_kernel_that_is_timed_is_also_checked_on_a_ragged_shape(command, device, launches):
+    parser, used = argparse.ArgumentParser(), {True: set(), False: set()}
+    arguments.add_arguments(parser)
+    flags = "--length=192", "--heads=1", "--dim=64", "--dtype=bfloat16"
+    for workload in workloads.for_patterns(parser.parse_args([*flags, *command.split()])):
+        if workload.tensors[0].shape[3] == 64:
+            workload.prepare(torch.device(device))()
+            used[workload.timed].update(launches)
+            launches.clear()
+    assert used[True]
+    assert {name for name in used[True] if "merge" not in name} <= used[False]  # It has no tile.
 
 
 @pytest.mark.parametrize(

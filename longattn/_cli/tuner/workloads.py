@@ -20,7 +20,15 @@ from longattn.patterns._indices import whole
 DEFAULT_LENGTH = 4096
 #: A tile serves every later call, so it is also checked at these (length, head size).
 _AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256), (40, 576))
-_RAGGED_LENGTH = 139  # And at this with the user's head size, as CUDA has kernels for each.
+_RAGGED_LENGTH = 139  # And at this with the user's head size.
+#: Small blocks of a `Select` are gathered and others tiled, and only those from 64 on suit Hopper.
+_STAND_INS: dict[type, list[str]] = {
+    Graph: ["random:19"],
+    BlockSparse: ["bigbird:24,causal=true", "bigbird:72"],
+    Ranges: ["first:5,50"],
+    Neighborhood: ["neighborhood:3"],
+    Select: ["select:19", "select:3,block=24/9", "select:3,block=72/72"],
+}
 
 
 @dataclass
@@ -68,15 +76,15 @@ def for_patterns(options: argparse.Namespace) -> Iterator[Workload]:
             whole("--dim", options.dim, 1),
         )
         yield from _calls(sized, shape, options, passes, timed=True)
-        kinds = {Graph: "random:19", BlockSparse: "bigbird:24,causal=true"}
-        kinds |= {Ranges: "first:5,50", Neighborhood: "neighborhood:3", Select: "select:19"}
-        names[kinds.get(type(sized.pattern), "window:50,9,dilation=1/2")] = None
-        if isinstance(sized.pattern, Select):  # Small blocks are gathered, and others tiled.
-            names["select:3,block=24/9"] = None
-    for name in names:
-        for length, size in (*_AWKWARD_SIZES, (_RAGGED_LENGTH, options.dim)):
-            sized = named_pattern(name, length, None)
-            yield from _calls(sized, (2, 2, 1, size), options, passes, timed=False)
+        names |= dict.fromkeys(_STAND_INS.get(type(sized.pattern), ["window:50,9,dilation=1/2"]))
+    # Other kernels serve each head size on CUDA, and on the CPU shared keys or a single query.
+    own = [(2, 2, key_heads, options.dim) for key_heads in (1, 2)]
+    shapes = [(length, (2, 2, 1, size)) for length, size in _AWKWARD_SIZES]
+    shapes += [(_RAGGED_LENGTH, shape) for shape in own]
+    cases = [(named_pattern(name, n, None), shape) for name in names for n, shape in shapes]
+    cases += [(named_pattern("window:100,0", 1, _RAGGED_LENGTH), shape) for shape in own]
+    for sized, shape in cases:
+        yield from _calls(sized, shape, options, passes, timed=False)
 
 
 def _calls(
