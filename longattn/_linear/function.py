@@ -9,8 +9,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.compiler import is_dynamo_compiling
 
 from longattn._linear import quick
-from longattn._linear.product import check_weight, checked_product
-from longattn._linear.weight import LayerWeight, Parts
+from longattn._linear.product import Parts, check_weight, checked_product
+from longattn._linear.weight import LayerWeight
 
 
 def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,10 +27,10 @@ def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     if (out := quick.with_sparse_tensor(x, bias, weight)) is not None:
         return out
     if not _are_functorch_transforms_active():
-        return checked_product(x, bias, *_parts(weight))
+        return checked_product(x, bias, _parts(weight))
     with temporarily_clear_interpreter_stack():  # `torch.func.grad` cannot wrap a sparse tensor.
         parts = _parts(weight)
-    return checked_product(x, bias, *parts)
+    return checked_product(x, bias, parts)
 
 
 def _parts(weight: Tensor) -> Parts:

@@ -78,7 +78,7 @@ class BlockSparseLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = self.out_features, self.in_features
-        arguments = x, self.bias, self.blocks, self.crow_indices, self.col_indices, shape
+        arguments = x, self.bias, (self.blocks, self.crow_indices, self.col_indices, shape)
         out = quick.with_parts(*arguments)
         return checked_product(*arguments) if out is None else out
 

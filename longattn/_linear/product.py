@@ -1,7 +1,5 @@
 """From a user's arguments to the operator: autocast, and every check that shapes allow."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,24 +8,19 @@ from longattn.ops._tracing import recheck
 from longattn.ops.block_product import block_product
 
 _DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+Parts = tuple[Tensor, Tensor, Tensor, tuple[int, ...]]  # Blocks, pointers, columns and (out, in).
 
 
-def checked_product(
-    x: Tensor,
-    bias: Tensor | None,
-    blocks: Tensor,
-    pointers: Tensor,
-    columns: Tensor,
-    weight_shape: tuple[int, ...],
-) -> Tensor:
+def checked_product(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor:
     """Return `x @ weight.T + bias`."""
+    blocks, pointers, columns, weight_shape = weight
     if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         name, value = ("bias", bias) if isinstance(x, Tensor) else ("x", x)
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}. Use torch.tensor().")
     if x.is_nested and x.layout == torch.strided and x.dim() > 2:
-        return _nested(x, bias, blocks, pointers, columns, weight_shape)
+        return _nested(x, bias, weight)
     x, blocks, bias = autocast(x, blocks, bias)
-    _check_shapes(x.shape, blocks, pointers, columns, bias, weight_shape)
+    _check_shapes(x.shape, bias, weight)
     _check_operand("x", x, blocks)
     if bias is not None:
         _check_operand("bias", bias, blocks)
@@ -38,10 +31,10 @@ def checked_product(
     return block_product(x, blocks, pointers, columns, bias, False)
 
 
-def _nested(x: Tensor, *rest: Any) -> Tensor:
+def _nested(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor:
     """`nn.TransformerEncoder` packs a padded batch like this if its first layer is dense."""
     samples = x.unbind()
-    out = checked_product(torch.cat(samples), *rest).split([len(sample) for sample in samples])
+    out = checked_product(torch.cat(samples), bias, weight).split([len(each) for each in samples])
     return torch.nested.as_nested_tensor(list(out))
 
 
@@ -65,14 +58,8 @@ def check_weight(weight: Tensor) -> None:
         )
 
 
-def _check_shapes(
-    shape: torch.Size,
-    blocks: Tensor,
-    pointers: Tensor,
-    columns: Tensor,
-    bias: Tensor | None,
-    weight_shape: tuple[int, ...],
-) -> None:
+def _check_shapes(shape: torch.Size, bias: Tensor | None, weight: Parts) -> None:
+    blocks, pointers, columns, weight_shape = weight
     out_features, in_features = weight_shape
     if not shape or shape[-1] != in_features:
         raise ValueError(

@@ -14,6 +14,7 @@ from torch import Tensor, get_num_threads, int64
 from torch._C import _is_any_autocast_enabled
 
 from longattn import runtime
+from longattn._linear.product import Parts
 from longattn._spec.signatures.products import BLOCK_PRODUCT
 from longattn.ops._backends.cpu._tensors import new_tensor
 from longattn.ops._backends.launch import name_and_absent, stand_in
@@ -28,25 +29,19 @@ def with_sparse_tensor(x: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor
     if way_down(x, bias) != DIRECT or type(weight) not in PLAIN or weight.requires_grad:
         return None
     try:
-        blocks, pointers, columns = weight.values(), weight.crow_indices(), weight.col_indices()
+        parts = weight.values(), weight.crow_indices(), weight.col_indices(), weight.shape
     except RuntimeError:
         return None
-    return _multiply(x, bias, blocks, pointers, columns, weight.shape)
+    return _multiply(x, bias, parts)
 
 
-def with_parts(x: Tensor, bias: Tensor | None, blocks: Tensor, *rest: Any) -> Tensor | None:
+def with_parts(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor | None:
     """Take the arguments of `checked_product`."""
-    return _multiply(x, bias, blocks, *rest) if way_down(x, blocks, bias) == DIRECT else None
+    return _multiply(x, bias, weight) if way_down(x, weight[0], bias) == DIRECT else None
 
 
-def _multiply(
-    x: Tensor,
-    bias: Any,
-    blocks: Tensor,
-    pointers: Tensor,
-    columns: Tensor,
-    weight_shape: tuple[int, ...],
-) -> Tensor | None:
+def _multiply(x: Tensor, bias: Any, weight: Parts) -> Tensor | None:
+    blocks, pointers, columns, weight_shape = weight
     try:
         if not x.is_cpu or _is_any_autocast_enabled():
             return None

@@ -8,11 +8,9 @@ from torch import Tensor
 from torch.nn.functional import linear, multi_head_attention_forward
 from torch.utils._pytree import tree_map_only
 
-from longattn._linear.product import checked_product
+from longattn._linear.product import Parts, checked_product
 from longattn.ops._backends.blocks import check_indices
 from longattn.ops._compressed import starts
-
-Parts = tuple[Tensor, Tensor, Tensor, tuple[int, ...]]  # Blocks, pointers, columns and (out, in).
 
 
 class LayerWeight(Tensor):
@@ -52,7 +50,7 @@ class LayerWeight(Tensor):
         if func is linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if isinstance(weight := named["weight"], cls) and weight.parts:
-                return checked_product(named["input"], named.get("bias"), *weight.parts)
+                return checked_product(named["input"], named.get("bias"), weight.parts)
         # That function hides its call of `linear` from us, and torch's cannot train a BSR weight.
         convert = cls._dense if func is multi_head_attention_forward else lambda each: each.plain
         args, kwargs = tree_map_only(cls, convert, (args, kwargs))

@@ -6,18 +6,9 @@ column is set aside: it comes after the last pointer, where nothing reads it.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class Transposed(NamedTuple):
-    """The entries of some rows, listed by column, with their repeats. All are new int64 tensors."""
-
-    pointers: Tensor  # (columns + 1,) From 0 to the number of entries that name a column.
-    indices: Tensor  # (entries,) The row of each entry, ascending within a column.
-    order: Tensor  # (entries,) Where each entry stood before, to permute data that goes with it.
 
 
 def group(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -43,28 +34,28 @@ def spans(counts: Tensor, slots: int) -> Tensor:
     return torch.stack([begins, begins + counts], -1).int()
 
 
-def transpose(pointers: Tensor, indices: Tensor, column_count: int) -> Transposed:
-    """Transpose compressed rows, which may be unsorted."""
+def transpose(pointers: Tensor, indices: Tensor, column_count: int) -> tuple[Tensor, ...]:
+    """Transpose compressed rows, which may be unsorted, and keep their repeats.
+
+    Returns the columns' pointers, each entry's row, and where it stood before, all as int64.
+    """
     by_column, order = group(indices, column_count)
     rows = torch.searchsorted(pointers.long().contiguous(), order, right=True) - 1
-    return Transposed(by_column, rows, order)
+    return by_column, rows, order
 
 
-def transpose_table(table: Tensor, column_count: int) -> Transposed:
-    """Transpose a table of shape (..., rows, slots), in which each row lists `slots` columns.
+def transpose_table(table: Tensor, column_count: int) -> tuple[Tensor, Tensor]:
+    """Return the first two of those for a stack of tables, (..., rows, slots), that list columns.
 
-    Leading axes make a stack of tables. Column `c` of table `t` is listed by pointer
-    `t * column_count + c`, and its rows count within that table. `order` counts through the whole
-    flattened stack, so an entry's slot is `order % slots`.
+    Column `c` of table `t` has the pointer `t * column_count + c`. Its rows count within `t`.
     """
     *stack, rows, slots = table.shape
     layers = math.prod(stack)
-    if stack:
-        table = table.long().reshape(layers, rows * slots)
-        first = torch.arange(layers, device=table.device)[:, None] * column_count
-        table = (table + first).masked_fill((table < 0) | (table >= column_count), -1)
+    table = table.long().reshape(layers, rows * slots)
+    first = torch.arange(layers, device=table.device)[:, None] * column_count
+    table = (table + first).masked_fill((table < 0) | (table >= column_count), -1)
     by_column, order = group(table.flatten(), layers * column_count)
-    return Transposed(by_column, order // slots % rows, order)
+    return by_column, order // slots % rows
 
 
 def check(

@@ -130,7 +130,7 @@ def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Argument
     lists, indices = _backends.launcher(table.device, "_tensors").tidy(table, limit)
 
     def by_key() -> Arguments:
-        pointers, rows, _ = _compressed.transpose_table(indices, limit)
+        pointers, rows = _compressed.transpose_table(indices, limit)
         strides = table.shape[1] * limit, limit, 1, 1
         lists = pointers.int().as_strided((*table.shape[:2], limit, 2), strides)
         blocks = {"block_size": key_block, "listed_size": size}

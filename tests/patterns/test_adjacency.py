@@ -39,19 +39,17 @@ def test_grouping_keeps_repeats_in_order_and_sets_stray_labels_aside(dtype):
 @pytest.mark.parametrize("shape", [(5, 3), (2, 3, 5, 3), (1, 1, 4, 1), (0, 3), (4, 0), (0, 2, 2)])
 def test_a_stack_of_tables_is_transposed_table_by_table(shape):
     table = torch.randint(-2, 6, shape, generator=torch.Generator().manual_seed(0))
-    transposed = _compressed.transpose_table(table, 4)
     entries = [
-        (each == column).nonzero().tolist()
+        (each == column).nonzero()[:, 0].tolist()
         for each in table[None].flatten(end_dim=-3)
         for column in range(4)
     ]
-    found = torch.stack([transposed.indices, transposed.order % shape[-1]], dim=1)
-    assert rows_of(transposed.pointers, found) == entries
+    assert rows_of(*_compressed.transpose_table(table, 4)) == entries
 
 
 def test_transposing_reads_no_value_on_the_host():
     table = torch.empty(2, 5, 3, dtype=torch.int32, device="meta")
-    assert [len(part) for part in _compressed.transpose_table(table, 4)] == [9, 30, 30]
+    assert [len(part) for part in _compressed.transpose_table(table, 4)] == [9, 30]
     assert [len(part) for part in _compressed.transpose(table[0, :, 0], table[0, 0], 6)] == [
         7,
         3,
@@ -62,9 +60,9 @@ def test_transposing_reads_no_value_on_the_host():
 def test_the_transposing_order_permutes_data():
     dense = torch.tensor([[0.0, 1, 2], [0, 0, 0], [3, 4, 0]])
     rows, columns = dense.nonzero().T
-    transposed = _compressed.transpose(*_adjacency.compress(rows, columns, 3), 3)
-    assert rows_of(transposed.pointers, transposed.indices) == [[2], [0, 2], [0]]
-    assert dense[rows, columns][transposed.order].tolist() == [3, 1, 4, 2]
+    *transposed, order = _compressed.transpose(*_adjacency.compress(rows, columns, 3), 3)
+    assert rows_of(*transposed) == [[2], [0, 2], [0]]
+    assert dense[rows, columns][order].tolist() == [3, 1, 4, 2]
 
 
 @pytest.mark.parametrize(

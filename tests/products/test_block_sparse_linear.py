@@ -269,7 +269,7 @@ def test_the_quick_way_serves_plain_tensors(dtype, index_dtype, leading, has_bia
     assert expected.requires_grad
     assert torch.equal(quick.with_sparse_tensor(x, bias, weight), expected)
     with torch.no_grad():
-        assert torch.equal(quick.with_parts(x, bias, *layer.weight.parts), expected)
+        assert torch.equal(quick.with_parts(x, bias, layer.weight.parts), expected)
 
 
 @pytest.mark.parametrize(
