@@ -218,7 +218,7 @@ class Scoring:
 
     def __init__(self, arguments: Declared, arithmetic: Arithmetic) -> None:
         self.a, self.m = a, _ = arguments, arithmetic
-        self.masked, self.packed = given(a.key_mask), given(a.key_segments)
+        self.masked, self.segmented = given(a.key_mask), given(a.key_segments)
         self.boxed, self.biased, self.laps = given(a.boxes), given(a.bias), ir.as_index(a.laps)
         self.capped, self.dropping = a.softcap > 0.0, a.threshold > 0
         self.group = ir.as_index(ir.div(a.heads, ir.maximum(a.key_heads, 1)))
@@ -288,14 +288,14 @@ class Scoring:
     @property
     def hides(self) -> Expr:
         """Whether a pair in a list may be hidden by more than padding."""
-        return ir.any_of(self.packed, self.boxed, self.a.right < NOWHERE)
+        return ir.any_of(self.segmented, self.boxed, self.a.right < NOWHERE)
 
     def allows(self, query: tuple[Expr, Expr, Expr], key: Expr, wanted: Expr = True) -> Expr:
         """Tell whether a wanted pair from a list is seen. There is one lap, and no cell."""
         batch, real = query[0], let(self.is_real(query[0], key, wanted))
 
         def inside() -> Expr:
-            label = read(self.packed, lambda: self.a.key_segments[batch, key, LABEL], 0)
+            label = read(self.segmented, lambda: self.a.key_segments[batch, key, LABEL], 0)
             return self.bounds(query, 1).hold(cast(key, "int32"), label)
 
         return read(ir.all_of(real, self.hides), inside, cast(real, "int32")) != 0
@@ -324,7 +324,7 @@ class Scoring:
         with when(self.boxed, token >= 0):
             box = self.of_head(boxes, batch, head).at(token, lap)
             narrow(box[LOW], box[HIGH])
-        with when(self.packed, token >= 0):
+        with when(self.segmented, token >= 0):
             segment = segments.at(batch, token)
             label.value = segment[LABEL]
             narrow(segment[FIRST], segment[END] - 1)

@@ -80,5 +80,5 @@ class Stream:
         for t in range(0, 2 * v.lanes, v.lanes):
             v.store(self._read, self.count + t, v.splat(self.positions[0], "int32"))
         v.store(self.positions, self.count, v.splat(NOWHERE, "int32"))
-        with when(s.packed), loop(self.count) as t:
+        with when(s.segmented), loop(self.count) as t:
             self.labels[t] = s.a.key_segments[self._batch, self.positions[t], LABEL]

@@ -131,9 +131,9 @@ def _keys_of(keys: Neighbours, lists: Array, where: tuple[Expr, Expr, Expr]) -> 
 
     def keeps(j: Expr) -> Expr:
         real = index(s.is_real(where[0], j))
-        return ir.read(s.packed, lambda: s.allows(where, j), real) != 0
+        return ir.read(s.segmented, lambda: s.allows(where, j), real) != 0
 
-    filters = ir.any_of(s.masked, s.packed)
+    filters = ir.any_of(s.masked, s.segmented)
     return keys.each(
         Entries(a.indices, begin, let(end.value), size, let(length.value), filters, keeps)
     )

@@ -155,7 +155,7 @@ class Chunk:
         scoring, stretch = self._scoring, self.stretch
         wanted = Variable(scoring.is_real(stretch.batch, key))
         # Its document may have no query here.
-        with when(scoring.packed, not self._whole):
+        with when(scoring.segmented, not self._whole):
             segment = scoring.a.key_segments.at(stretch.batch, key)
             first, last = self._ends
             wanted.value &= index(segment[FIRST] <= last) & index(segment[END] > first)
@@ -171,7 +171,7 @@ class Chunk:
             end = self.count + self._cores.height
             self._cores.clear_rows(scratch, self.count, end, rows.shape[1])
         v.fill_row(self.labels, self.count)
-        with when(scoring.packed), loop(self.count) as t:
+        with when(scoring.segmented), loop(self.count) as t:
             self.labels[t] = scoring.a.key_segments[stretch.batch, self.positions[t], LABEL]
         with when(scoring.celled), loop(self.count) as t:
             self.cells[t] = scoring.cells(stretch.head)[self.positions[t]]

@@ -93,7 +93,7 @@ class Piece:
         chunk, (low, high) = self._chunk, self._stretch.seen_by_all(self.tile)
         before = clamp(chunk.rank(low) - self.first, 0, self.count)
         after = clamp(chunk.rank(high + 1) - self.first, before, self.count)
-        after = let(select(self._scoring.packed, before, after))
+        after = let(select(self._scoring.segmented, before, after))
         positions, labels = self.positions, chunk.labels.moved(self.first)
         bounds = {column: self._stretch.bounds(self.tile, column) for column in self._cores.columns}
         with loop(2) as side:

@@ -46,7 +46,7 @@ class Visit:
         with cu.when(self.on_edge):
             with cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
                 keep((r, c), self.rows.bounds(r).span(self.columns[POSITION, cores.column(c)]))
-            with cu.when(s.packed), cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
+            with cu.when(s.segmented), cu.each(cores.thread_columns, cores.thread_rows) as (c, r):
                 label = self.columns[LABEL, cores.column(c)]
                 keep((r, c), ir.equal(self.rows.bounds(r).label, label))
             boxed = s.boxed if self.rows.side.are_keys else s.celled

@@ -222,7 +222,7 @@ class Walk:
             verdicts[()] = some * _VISITED + hidden * _ON_EDGE + immoderate * _IMMODERATE
 
     def _label(self, position: Expr) -> Expr:
-        wanted = cu.all_of(position >= 0, self._side.scoring.packed)
+        wanted = cu.all_of(position >= 0, self._side.scoring.segmented)
         return read(wanted, lambda: self._segments[self._side.batch, position, fields.LABEL], 0)
 
     def _copy(self, step: Expr) -> None:
