@@ -341,7 +341,7 @@ class Function(ABC):
 
     def scalar(self, name: str, dtype: str = "int64") -> Expr:
         """Declare an argument that takes a Python int or float. Its range is not checked."""
-        return T.arg(name, tirx.Var(name, self.index_type if dtype == INDEX else dtype))
+        return T.arg(name, tirx.Var(name, dtype))
 
     def tensor(
         self, name: str, dtype: str, shape: Sequence[str | Expr], layout: str = "strided"
@@ -357,7 +357,7 @@ class Function(ABC):
         values: dict[str, Any] = {}
         fixed = {size for each in signature.arguments if not each.optional for size in each.shape}
         for name, dtype, shape, layout, optional in signature.arguments:
-            dtype = element if dtype == ELEMENT else dtype
+            dtype = {ELEMENT: element, INDEX: self.index_type}.get(dtype, dtype)
             if not shape:
                 values[name] = self.scalar(name, dtype)
                 continue

@@ -45,7 +45,7 @@ def transpose(pointers: Tensor, indices: Tensor, column_count: int) -> tuple[Ten
 
 
 def transpose_table(table: Tensor, column_count: int) -> tuple[Tensor, Tensor]:
-    """Return the first two of those for a stack of tables, (..., rows, slots), that list columns.
+    """Transpose a stack of tables, (..., rows, slots), into pointers and each entry's row.
 
     Column `c` of table `t` has the pointer `t * column_count + c`. Its rows count within `t`.
     """

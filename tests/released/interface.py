@@ -26,7 +26,7 @@ def signatures():
             path, value = f"{module.__name__}.{name}", getattr(module, name)
             found[path] = parameters(value)
             for base in getattr(value, "__mro__", ()):
-                for member in vars(base) if base.__module__.startswith("longattn") else ():
+                for member in vars(base) if _is_ours(base) else ():
                     if not member.startswith("_"):
                         found[f"{path}.{member}"] = parameters(getattr(value, member))
     return found

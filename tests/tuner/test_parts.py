@@ -55,15 +55,13 @@ def test_the_linear_memory_oracle_equals_the_dense_one(pattern):
         "select:2,block=64/64",
     ],
 )
-def test_a_kernel_that_is_timed_is_also_checked_on_a_ragged_shape(command, device, launches):
+def test_a_kernel_that_is_timed_is_also_checked_on_a_ragged_shape(command, device):
     parser, used = argparse.ArgumentParser(), {True: set(), False: set()}
     arguments.add_arguments(parser)
     flags = "--length=192", "--heads=1", "--dim=64", "--dtype=bfloat16"
     for workload in workloads.for_patterns(parser.parse_args([*flags, *command.split()])):
         if workload.tensors[0].shape[3] == 64:
-            workload.prepare(torch.device(device))()
-            used[workload.timed].update(launches)
-            launches.clear()
+            used[workload.timed].update(workload.kernels(torch.device(device))[1])
     assert used[True]
     assert {name for name in used[True] if "merge" not in name} <= used[False]  # It has no tile.
 
