@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longattn import runtime
+from longattn.ops._backends.cpu import tiled
 
 Call = Callable[[], Sequence[Tensor]]
 
@@ -42,20 +43,24 @@ class Workload(ABC):
         finally:
             torch._C._set_deterministic_algorithms(False)
 
-    def kernels(self, device: torch.device) -> tuple[list[str], list[str]]:
-        """Return the kernels that `prepare` launches, and those that the call does. None is run."""
+    def kernels(self, device: torch.device, extended: bool) -> tuple[list[str], list[str]]:
+        """Return the kernels that `prepare` launches, and those that the call does.
+
+        None is run, and no library is read. `extended` stands in for `tiled.has_extension`.
+        """
         names: list[str] = []
 
         def note(name: str, device: torch.device | None = None) -> Callable[..., None]:
             return lambda *arguments: names.append(name)
 
-        load, runtime.kernel = runtime.kernel, note  # type: ignore[assignment]
+        real = runtime.kernel, tiled.has_extension
+        runtime.kernel, tiled.has_extension = note, lambda: extended  # type: ignore[assignment]
         try:
             call = self.prepare(device)
             before = len(names)
             call()
         finally:
-            runtime.kernel = load
+            runtime.kernel, tiled.has_extension = real
         return names[:before], names[before:]
 
 

@@ -95,6 +95,13 @@ def in_this_process(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_it_needs_no_library_and_tunes_the_kernels_of_the_target(tmp_path):
+    flags = "window:8", "--length=64", "--heads=1", "--dtype=bfloat16", "--pass=forward"
+    python(tmp_path, *TUNE, *flags, "--trials=1", "-o", "r.json", LONGATTN_KERNELS="missing")
+    (name,) = json.loads((tmp_path / "r.json").read_text())["tiles"]
+    assert name.startswith("tiled_forward_bfloat16")
+
+
 def test_failures_take_one_line_each_and_an_interrupted_search_resumes(
     tmp_path, monkeypatch, in_this_process
 ):

@@ -61,7 +61,7 @@ def test_a_kernel_that_is_timed_is_also_checked_on_a_ragged_shape(command, devic
     flags = "--length=192", "--heads=1", "--dim=64", "--dtype=bfloat16"
     for workload in workloads.for_patterns(parser.parse_args([*flags, *command.split()])):
         if workload.tensors[0].shape[3] == 64:
-            used[workload.timed].update(workload.kernels(torch.device(device))[1])
+            used[workload.timed].update(workload.kernels(torch.device(device), False)[1])
     assert used[True]
     assert {name for name in used[True] if "merge" not in name} <= used[False]  # It has no tile.
 

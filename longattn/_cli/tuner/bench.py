@@ -13,7 +13,7 @@ from longattn._cli.tuner.measure import Order
 from longattn._spec.kernel import Parameters
 from longattn._spec.records import TuningRecord
 from longattn._spec.targets import CUDA
-from longattn.runtime._targets import TARGET_VARIABLE
+from longattn.runtime._targets import TARGET_VARIABLE, choose, this_machine
 
 #: Page faults on new outputs would add the same noise to every candidate.
 _KEEP_FREED_PAGES = {
@@ -35,6 +35,17 @@ class Bench:
     @property
     def device(self) -> str:
         return "cuda" if self.target == CUDA else "cpu"
+
+    @property
+    def _requested(self) -> str:
+        """The builds hold one target. Its extension is used too, unless the user rules that out."""
+        requested = os.environ.get(TARGET_VARIABLE, "")
+        return requested if self.target in (CUDA, requested) else ""
+
+    @property
+    def extended(self) -> bool:
+        """Whether the measurements use the target's extension."""
+        return choose(this_machine(), [self.target], self._requested).extension is not None
 
     def catalogue(self) -> dict[str, dict[str, Any]]:
         """Return the `tile`, `space` and cache `key` of every kernel, by name."""
@@ -72,9 +83,7 @@ class Bench:
         answer.unlink(missing_ok=True)
         folders = str(build), str(self.folder / "default")
         order = Order(str(cases), *folders, self.device, self.threads, seconds, limit, str(answer))
-        # The builds hold one target. Its extension is used too, unless the user has ruled that out.
-        kept = self.target == CUDA or os.environ.get(TARGET_VARIABLE) == self.target
-        variables = _KEEP_FREED_PAGES | ({} if kept else {TARGET_VARIABLE: ""})
+        variables = _KEEP_FREED_PAGES | {TARGET_VARIABLE: self._requested}
         with started(
             ["-m", "longattn._cli.tuner", json.dumps(asdict(order))], limit, variables
         ) as wait:

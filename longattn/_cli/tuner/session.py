@@ -95,7 +95,8 @@ def _subjects(options: argparse.Namespace, bench: Bench) -> list[Subject]:
     interfaces = {name: x["interface"] for name, x in catalogue.items() if "interface" in x}
     for inputs in options.inputs:
         calls += own_calls.from_file(options.kernel, interfaces, inputs, options.only)
-    launches = [(call, *call.kernels(torch.device(bench.device))) for call in calls]
+    device, extended = torch.device(bench.device), bench.extended
+    launches = [(call, *call.kernels(device, extended)) for call in calls]
     names = dict.fromkeys(name for call, _, names in launches if call.timed for name in names)
     spaces = {name: catalogue[name]["space"] for name in names if name in catalogue}
     subjects = []
