@@ -17,7 +17,16 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
 }
-PATTERN_TABLES = {*HEAD_TABLES, "indices", "row_keys", "lines", "order", "cells", "by_key"}
+PATTERN_TABLES = {
+    *HEAD_TABLES,
+    "indices",
+    "row_keys",
+    "uneven",
+    "lines",
+    "order",
+    "cells",
+    "by_key",
+}
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 #: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.
@@ -74,10 +83,10 @@ def family(
     if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
     rows, keys = traversal.block_size, settings["row_keys"]
-    folds = not drops and (inference or (on_cpu and keys >= _LEAST_TRAINED_KEYS))
-    if folds and rows * settings["fold"] >= _LEAST_TILED_ROWS:
-        return "tiled"
     # CUDA's backward pass also makes tiles of a block of keys.
+    trains = keys >= _LEAST_TRAINED_KEYS if on_cpu else traversal.key_block >= _LEAST_TILED_BLOCK
+    if not drops and (inference or trains) and rows * settings["fold"] >= _LEAST_TILED_ROWS:
+        return "tiled"
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
 
@@ -91,7 +100,8 @@ def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:
     def side(pointers: Tensor, indices: Tensor) -> Arguments:
         rows = (pointers.numel() - 1) // heads
         lists = pointers.as_strided((sizes[0], heads, rows, 2), (0, rows, 1, 1))
-        return {"lists": lists, "indices": indices, "block_size": size, "listed_size": size}
+        blocks = {"block_size": size, "listed_size": size, "uneven": True}
+        return blocks | {"lists": lists, "indices": indices}
 
     return side(pointers, indices) | {
         "by_key": lambda: side(transposed_pointers, transposed_indices)
@@ -133,7 +143,7 @@ def _of_selection(traversal: Traversal, table: Tensor, sizes: Sizes) -> Argument
         pointers, rows = _compressed.transpose_table(indices, limit)
         strides = table.shape[1] * limit, limit, 1, 1
         lists = pointers.int().as_strided((*table.shape[:2], limit, 2), strides)
-        blocks = {"block_size": key_block, "listed_size": size}
+        blocks = {"block_size": key_block, "listed_size": size, "uneven": True}
         return blocks | {"lists": _for_batch(lists, sizes[0]), "indices": rows.int()}
 
     found = {"lists": lists, "indices": indices.flatten(), "listed_size": key_block}

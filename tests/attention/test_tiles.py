@@ -77,13 +77,29 @@ def test_one_option_alone_takes_a_whole_tile_off_the_plain_path(options, dtype, 
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
-@pytest.mark.parametrize("slope", [0.05, 0.5, 8.0, -8.0])
-def test_scores_that_keep_rising_or_falling(slope, dtype, device):
+@pytest.mark.parametrize("slope", [0.05, 0.15, 0.5, 8.0, -8.0])
+@pytest.mark.parametrize("queries", [5, 70])  # Too few for Hopper's kernels, and enough.
+def test_scores_that_keep_rising_or_falling(queries, slope, dtype, device):
     """Rescaling may lag behind the maximum, but never so far that a weight overflows."""
-    query, key, value = oracle.inputs(5, 260, heads=1, dtype=dtype, device=device)
+    query, key, value = oracle.inputs(queries, 260, heads=1, dtype=dtype, device=device)
     query[..., 0], key[..., 0] = 4 * slope, torch.arange(260) - 130
     # A log-sum-exp of 1000 is too coarse in float32 for gradients to meet the tolerance.
     oracle.check(query, key, value, Window(None, None), backward=abs(slope) < 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"softcap": 50.0}, {"scale": -0.25}], ids=str)
+@pytest.mark.parametrize("leap", [9, 12, 100])
+def test_one_late_score_far_above_the_rest(leap, options, dtype, device):
+    """One warp then multiplies again, alone, in a whole tile and in one that the window cuts."""
+    query, key, value = oracle.inputs(200, heads=1, size=16, dtype=dtype, device=device)
+    query[..., :2], key[..., :2] = 0, 0
+    for axis, (row, column) in enumerate([(150, 90), (187, 186)]):
+        query[..., row, axis], key[..., column, axis] = (
+            4,
+            math.copysign(leap, options.get("scale", 1)),
+        )
+    oracle.check(query, key, value, Window(None, 0), **options)
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)

@@ -1,4 +1,4 @@
-"""Launches that would be too small for a GPU are split, and prepared masks cost no operation."""
+"""Launches that would leave a GPU idle are split, and prepared masks cost no operation."""
 
 from unittest import mock
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import models, oracle
 
-from longattn import Window
+from longattn import BlockSparse, Select, Window
 from longattn.ops import _masks
 from longattn.ops._backends.cuda import tiled
 
@@ -43,6 +43,58 @@ def test_any_number_of_global_tokens(counts, dtype, device):
     inputs = oracle.inputs(700, batch=2, heads=1, size=8, dtype=dtype, device=device)
     marked = torch.arange(700) * 3 % 700 < torch.tensor(counts)[:, None]
     oracle.check(*inputs, Window(3, 3), global_mask=marked, sinks=torch.ones(1))
+
+
+def merged_results(call):
+    """Return how many results had splits. In `oracle.check`, slots that nobody writes hold NaN."""
+    with mock.patch.object(tiled, "launch", wraps=tiled.launch) as launch:
+        call()
+    runs = [x.args[2] for x in launch.call_args_list if x.args[2].get("cuts")]
+    return sum(bool(run["split_sums"].isfinite().any()) for run in runs if "result" in run)
+
+
+def with_long_lists(heads, blocks):
+    """Each head has other rows and columns that are full, at the ends too, and an empty row."""
+    layout = torch.eye(blocks, dtype=torch.bool).repeat(heads, 1, 1)
+    for head in range(heads):
+        layout[head, -head], layout[head, :, head - 1], layout[head, 9 + head] = True, True, False
+    return layout
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("block", "layouts", "options"),
+    [
+        (64, 1, {}),
+        (24, 2, {"sinks": torch.ones(2), "key_mask": torch.arange(2100)[None] % 5 > 0}),
+        (72, 2, {"global_mask": torch.arange(2100)[None] == 700, "dropout_p": 0.25}),
+        (136, 1, {"segment_ids": torch.arange(2100)[None] // 1500}),
+    ],
+    ids=["plain", "sinks and padding", "global tokens and dropout", "documents"],
+)
+def test_long_lists_are_cut(block, layouts, options, dtype, device):
+    inputs = oracle.inputs(2100, heads=2, key_heads=1, size=8, dtype=dtype, device=device)
+    pattern = BlockSparse(with_long_lists(layouts, -(-2100 // block)), block)
+    with mock.patch.object(tiled, "_BLOCKS", 1):  # Or so few lines would all be spread.
+        assert merged_results(lambda: oracle.check(*inputs, pattern, **options)) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
+def test_a_block_that_all_queries_select_is_cut(dtype, device):
+    inputs = oracle.inputs(2048, batch=2, heads=1, size=8, dtype=dtype, device=device)
+    table = torch.stack(
+        [torch.arange(32).expand(2, 32), torch.tensor([[0], [20]]).expand(2, 32)], 2
+    )
+    pattern = Select(table[:, None], (64, 64))
+    with mock.patch.object(tiled, "_BLOCKS", 1):
+        assert merged_results(lambda: oracle.check(*inputs, pattern)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_heads_that_share_selected_blocks_train_in_tiles(dtype, device):
+    inputs = oracle.inputs(40, 100, heads=16, key_heads=1, size=8, dtype=dtype, device=device)
+    pattern = Select(torch.arange(120).view(40, 3) * 5 % 7, (1, 16), causal=True)
+    assert len(blocks_at_work(lambda: oracle.check(*inputs, pattern))) == 4  # One is inference.
 
 
 @pytest.mark.parametrize("family", ["longformer", "mistral"])

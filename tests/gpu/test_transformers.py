@@ -73,7 +73,9 @@ def test_bfloat16_is_as_close_to_float32_as_eager_is(family, device):
 
 @pytest.mark.parametrize("name", ["t5gemma2", "deepseek_v32", "big_bird", "longt5", "pegasus_x"])
 def test_ranges_picks_and_biases(name, device):
-    ours, stock = models.tiny_patched_and_stock(name)
+    # With few heads, an indexer's scores tie at 0, and each device's `topk` picks other keys.
+    changes = {"index_n_heads": 32} if name == "deepseek_v32" else {}
+    ours, stock = models.tiny_patched_and_stock(name, **changes)
     batch = padded_batch([33, 18], "right")
     if stock.config.is_encoder_decoder:
         batch["decoder_input_ids"] = models.tokens(2, 5)

@@ -34,12 +34,13 @@ def test_no_value_is_read_back(pattern, device, no_waiting):
     [
         ("1", (9, 0), True),
         ("0", (9, 0), False),
-        ("", (9, 0), False),
+        ("", (9, 0), True),
+        ("", (8, 0), False),
         ("1", (8, 9), False),
         ("1", (10, 0), False),
     ],
 )
-def test_hoppers_kernels_serve_that_card_on_request(value, capability, used, monkeypatch):
+def test_hoppers_kernels_serve_that_card_unless_refused(value, capability, used, monkeypatch):
     monkeypatch.setenv("LONGATTN_HOPPER", value)
     monkeypatch.setattr(_cuda, "probe", lambda index: _cuda.Gpu(index, capability=capability))
     assert tiled.uses_hopper.__wrapped__(torch.device("cuda", 0)) == used

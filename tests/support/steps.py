@@ -68,7 +68,7 @@ def _ranges(length, dtype, device):
 
     def attend(query, key, value, slopes):
         pattern = longattn.Ranges.first_and_window(3, 20, length, length, q_offset=offsets)
-        bias = longattn.Alibi(slopes / 16)
+        bias = longattn.Alibi(slopes.sigmoid() / 4)  # Near 0, its gradient overflows float16.
         return longattn.attention(query, key, value, pattern, bias=bias, q_offset=offsets)
 
     return attend, [*_attention(None, length)[1], (4,)]

@@ -12,11 +12,14 @@ BIAS_MARGIN = 16
 #: The tiled CUDA kernels pad a head to the next of these sizes. Past them, the wide ones serve.
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
 #: The sizes of the half-precision tiled kernels for Hopper, and the tensors that they do not take.
+#: That for the keys' gradients takes no `boxes` either.
 HOPPER_SIZES = (64, 128, 256)
-NOT_ON_HOPPER = "bias", "half_bias", "cells", "marks", "boxes", "lines"
-FIXED_ON_HOPPER = {"fold": 1, "spread": 1, "suspend": 0, "laps": 1}
+NOT_ON_HOPPER = "positions", "half_bias", "cells", "marks", "lines"
+FIXED_ON_HOPPER = {"fold": 1, "spread": 1, "suspend": 0, "laps": 1, "bias_kind": SLOPE}
 #: On CUDA, so many of a line's rows count as one block's when its columns are split.
 CUDA_SPLIT_ROWS = 128
+#: Lines with no more rows have a forward kernel of their own, for halves and heads of 128.
+CUDA_SHORT_ROWS = 64
 #: Past this head size, the wide tiled CPU kernels serve. Their scratch spans twice the pages.
 CPU_TILED_SIZE = 256
 #: On the CPU, a split has this many keys. Replays need a multiple of the launchers' `KEY_STEP`.
@@ -142,11 +145,11 @@ CPU_MARK = Signature(
 )
 
 # One launch serves `unit_count` units of `fold` result heads, from `first_head` on, which have the
-# same dilation. It spreads each line over about `spread` blocks.
+# same dilation. `kernels.tiled.cuda.grid` says what `spread`, `cuts` and `woven` mean.
 _CUDA_LINES = (
     *_LINES,
     _FOLD,
-    *map(Argument, ("dilation", "first_head", "unit_count", "spread", "adding")),
+    *map(Argument, ("dilation", "first_head", "unit_count", "spread", "cuts", "woven", "adding")),
 )
 _CUDA_TILED = *_COMMON, *_LISTS, *_CELLS, _MARKS, *_CUDA_LINES
 _SPLIT_SUMS = _table("split_sums", "slots split_size", "float32")
@@ -176,6 +179,7 @@ CUDA_TILED_BACKWARD_BIAS = Signature("tiled_backward_bias", *_CUDA_TILED_BACKWAR
 CUDA_TILED_MERGE = Signature(
     "tiled_merge",
     *_CUDA_LINES,
+    _LISTS[0],
     _BLOCKS[0],
     Argument("boost", "float32"),
     _rows("result", "batch heads length size"),

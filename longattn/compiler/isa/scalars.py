@@ -57,5 +57,8 @@ def for_inputs(dtype: str) -> Any:
     Its 11 good bits are as many as a float16 score has.
     """
     own = vars(sys.modules[__name__])
-    rough = {"tanh": lambda x: cu.let(cu.ptx_value("tanh.approx.f32", "float32", x))}
+    rough = {
+        "tanh": lambda x: cu.let(cu.ptx_value("tanh.approx.f32", "float32", x)),
+        "log": lambda x: cu.ptx_value("lg2.approx.ftz.f32", "float32", x) * LN_2,
+    }
     return SimpleNamespace(**own | (rough if dtype in cu.PTX_HALVES else {}))

@@ -70,6 +70,7 @@ class Cores(ABC):
     lanes: int
     run: int  # How many of a thread's sums are neighbours in a row.
     together = 1  # So many warps take part in one product, and may not branch apart around it.
+    runs_on = False  # Whether a product goes on after the instructions that start it, until `wait`.
     alignment = GRAIN_BYTES  # Of a tile.
     heights: tuple[int, ...]
     column_step: int
@@ -115,9 +116,8 @@ class Cores(ABC):
     def wait(self) -> None:  # noqa: B027
         """Finish the products that have been started. Only then may their results be used."""
 
-    def publish(self) -> None:
-        """Let every warp's products read what has arrived in shared memory."""
-        cu.barrier()
+    def publish(self) -> None:  # noqa: B027
+        """After the next barrier, let products read what this thread has put in shared memory."""
 
     def row(self, r: Expr) -> Expr:
         """The row of the tile that is a thread's `r`th."""
@@ -160,7 +160,8 @@ class Cores(ABC):
         source = rows.at(place, grain * self.grain)
         with cu.unrolled(self.size // self.grain // self.team) as i:
             first = i * self.team
-            real = cu.all_of(place.position >= 0, (first + grain) * self.grain < rows.size)
+            inside = (first + grain) * self.grain < rows.size
+            real = place.position > cu.select(inside, -1, 2**31 - 1)  # One comparison a copy.
             count = cu.cast(cu.select(real, GRAIN_BYTES, 0), "uint32")
             to = tile.address(self.offset(row, grain, first))
             cu.ptx("cp.async.cg.shared.global", to, source.address(first * GRAIN_BYTES), 16, count)
@@ -228,10 +229,7 @@ class TensorCores(Cores):
                 else:
                     left = cu.registers(shape, "uint32", name="a")
                     self._load_own(left, own, step)
-                with cu.unrolled(self.columns // 16) as n:
-                    right = cu.registers((4,), "uint32", name="b")
-                    self._load(right, visited, n, step, "b")
-                    self._multiply_add(scores, n, left, right)
+                self._add_step(scores, left, visited, step)
             return scores
 
         return multiply
@@ -286,6 +284,13 @@ class TensorCores(Cores):
         with cu.each(self.thread_rows, width // self.grain) as (r, grain):
             pair = tile.words(self.offset(r * 8 + self._group, 0, grain) + self._member * 2)
             (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
+
+    def _add_step(self, scores: Array, left: Array, visited: Array, step: Expr) -> None:
+        """Add the products of the `step`th 16 elements of the rows."""
+        with cu.unrolled(self.columns // 16) as n:
+            right = cu.registers((4,), "uint32", name="b")
+            self._load(right, visited, n, step, "b")
+            self._multiply_add(scores, n, left, right)
 
     def _load_own(self, left: Array, own: Array, step: Expr) -> None:
         with cu.unrolled(self.thread_rows // 2) as slab:

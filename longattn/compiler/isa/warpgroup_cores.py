@@ -20,7 +20,7 @@ _MULTIPROCESSOR_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # Shared memory; each
 class WarpgroupCores(TensorCores):
     """float16 and bfloat16. Products run on until `wait`, and a group's warps all start each."""
 
-    together, size_step = 4, _ATOM_COLUMNS
+    together, runs_on, size_step = 4, True, _ATOM_COLUMNS
     alignment = 2 * _ATOM
 
     def __init__(self, dtype: str, size: int, rows: int, columns: int, thread: Expr) -> None:
@@ -58,6 +58,14 @@ class WarpgroupCores(TensorCores):
 
         return multiply
 
+    def multiply_alone(self, own: Array, visited: Array) -> Array:
+        """Return `own @ visited.T` with no help from other warps: slowly, and in few registers."""
+        scores, left = self._scores(), cu.registers((1, 4), "uint32", name="a")
+        with cu.loop(0, self.size // 16, unroll=1) as step:
+            self._load_own(left, own, step)
+            self._add_step(scores, left, visited, step)
+        return scores
+
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
         steps, right = self.columns // 16, self._descriptor(visited)
         left = [self._packed(weights, step) for step in range(steps)]
@@ -76,7 +84,6 @@ class WarpgroupCores(TensorCores):
 
     def publish(self) -> None:
         cu.ptx("fence.proxy.async.shared::cta")
-        super().publish()
 
     def _put(self, sums: Array, width: int, tile: Array) -> None:
         for step in range(width // 16):

@@ -19,7 +19,7 @@ _TILE_FIELDS = ("rows", "columns", "resident", "hold")
 _WIDE_SIZES = 256, 256, 128
 _TENSOR_CORE_TILES = {
     32: ((128, 32, 2, 1), (128, 32, 2, 1), (128, 32, 2, 0)),
-    64: ((128, 32, 2, 1), (128, 32, 2, 0), (64, 64, 2, 1)),
+    64: ((64, 32, 4, 1), (64, 32, 4, 0), (64, 32, 3, 0)),
     96: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
     128: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
     256: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
@@ -27,7 +27,7 @@ _TENSOR_CORE_TILES = {
 # Hopper's hold no rows. The last number is how many tiles of columns fit in shared memory.
 _HOPPER_FIELDS = ("rows", "columns", "resident", "stages")
 _HOPPER_TILES = {
-    64: ((128, 64, 2, 2), (128, 64, 2, 2), (64, 64, 3, 2)),
+    64: ((64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 3, 2)),
     128: ((128, 64, 2, 2), (64, 64, 2, 2), (64, 64, 2, 2)),
     256: ((128, 64, 1, 2), (64, 64, 1, 2), (64, 64, 1, 2)),
 }
@@ -66,7 +66,9 @@ def _tiled() -> list[Kernel]:
                     "hold": (0,) if wide or dtypes == ("float32",) else (0, 1),
                 }
                 found += family(*step, tile, space, dtypes, suffix, size=size, wide=wide)
-    return found
+    tile = dict(zip(_TILE_FIELDS, (attention.CUDA_SHORT_ROWS, 64, 2, 0), strict=True))
+    space = {"columns": (32, 64), "resident": (1, 2, 3), "hold": (0, 1)}
+    return found + family(*_TILED_STEPS[0], tile, space, _HALVES, "_128_short", size=128)
 
 
 def _tiled_for_hopper() -> list[Kernel]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures import GRAIN_BYTES, Signature
 from longattn._spec.signatures import attention as signatures
-from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW
+from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW, SLOPE
 from longattn._spec.targets import HOPPER
 from longattn.ops._backends.cuda._tensors import has_whole_grains, runs, waves
 from longattn.ops._backends.interface import Inputs, line_sizes, widest
@@ -21,10 +21,19 @@ from longattn.runtime import _cuda
 #: every GPU, so the bits do not depend on it.
 _BLOCKS = 264
 _FEWEST_COLUMNS = 128  # Of a split.
-#: Hopper's kernels wait to be asked for, as no GPU has checked them.
+#: Only a list that is several times the mean is cut, and only if it could outlast all the rest.
+_MANY_COLUMNS = 2048  # A block with fewer does not keep the GPU waiting for long.
+_LINES_PER_CUT, _MOST_CUT_ROWS = 4, 2**17
+_WOVEN_ROWS = 2**16  # Twice what the blocks on an H100 hold.
 HOPPER_VARIABLE = "LONGATTN_HOPPER"
 _FEWEST_HOPPER_ROWS = 64  # Of a line. Its products take so many at once.
-_SIDE = "lists", "indices", "lines", "order"  # The tables that differ for queries and keys.
+_SIDE = (
+    "lists",
+    "indices",
+    "lines",
+    "order",
+    "uneven",
+)  # The tables that differ for queries and keys.
 
 
 def forward(arguments: Arguments) -> None:
@@ -87,25 +96,25 @@ def _runs(
     """Yield a launch's arguments for each run of result heads that have the same dilation."""
     for first, count, step in runs(dilation, heads):
         run = {"first_head": first, "unit_count": count // fold, "dilation": step}
-        yield arguments | run | {"fold": fold, "spread": 1}
+        yield arguments | run | {"fold": fold, "spread": 1, "cuts": 0, "woven": 1}
 
 
 def _run(signature: Signature, run: Arguments, results: list[str], others: int) -> None:
-    """Launch, with the `others` split if there would be few blocks, and merge the splits."""
-    first = run[results[0]]
+    """Launch, with the `others` split where that keeps the GPU busy, and merge the splits."""
+    first, suffix = run[results[0]], _suffix(signatures.CUDA_TILED_SIZES, run)
     lines, longest = line_sizes(run, first.shape[2], run["dilation"])
-    lines, rows = len(first) * run["unit_count"] * lines, longest * run["fold"]
     columns = min(run["left"] + run["right"] + CUDA_SPLIT_ROWS, others // run["dilation"])
-    spread = min(-(-_BLOCKS // lines), columns // _FEWEST_COLUMNS)
-    fewest = 1 if "lines" in run else -(-rows // CUDA_SPLIT_ROWS)  # Of a line's blocks.
-    suffix = _suffix(signatures.CUDA_TILED_SIZES, run)
-    if spread < 2 * fewest or run["suspend"]:
-        if longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(run):
-            run |= {"unit_count": run["unit_count"] * run["fold"], "fold": 1}
-            suffix = _suffix(signatures.HOPPER_SIZES, run) + HOPPER
+    slots = _spread(run, len(first) * run["unit_count"] * lines, longest * run["fold"], columns)
+    if not slots and longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(run):
+        run |= {"unit_count": run["unit_count"] * run["fold"], "fold": 1, "bias_kind": SLOPE}
+        suffix = _suffix(signatures.HOPPER_SIZES, run) + HOPPER
+    elif suffix == "_128" and results == ["out"] and first.dtype is not torch.float32:
+        suffix += "_short" * (longest * run["fold"] <= signatures.CUDA_SHORT_ROWS)
+    if not slots and columns >= _MANY_COLUMNS:
+        slots = _even_out(run, len(first) * run["unit_count"], lines, longest * run["fold"])
+    if not slots:
         launch(signature, first, run, suffix)
         return
-    slots, run["spread"] = lines * spread * min(rows, CUDA_SPLIT_ROWS), spread
     sums = [first.new_empty((slots, run[x].shape[3]), dtype=torch.float32) for x in results]
     if results == ["out"]:
         run["split_softmax"] = sums[0].new_empty((slots, 2))
@@ -114,6 +123,26 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
         del run["lse"]
     for name, parts in zip(results, sums, strict=True):
         launch(signatures.CUDA_TILED_MERGE, first, run | {"result": run[name], "split_sums": parts})
+
+
+def _spread(run: Arguments, lines: int, rows: int, columns: int) -> int:
+    """Spread each of a launch's lines, if it would have few blocks. Return the slots needed."""
+    spread = min(_BLOCKS // lines, columns // _FEWEST_COLUMNS)
+    fewest = 1 if "lines" in run else -(-rows // CUDA_SPLIT_ROWS)  # Of a line's blocks.
+    if spread < 2 * fewest or run["suspend"]:
+        return 0
+    run["spread"] = spread
+    return lines * spread * min(rows, CUDA_SPLIT_ROWS)
+
+
+def _even_out(run: Arguments, units: int, lines: int, rows: int) -> int:
+    """Weave long lines, and cut uneven lists. Return the slots needed."""
+    if rows > CUDA_SPLIT_ROWS:
+        bunches = -(-units * lines * rows // _WOVEN_ROWS)
+        run["woven"] = -(-units * lines // bunches)
+    cuts = min(lines // _LINES_PER_CUT, _MOST_CUT_ROWS // (units * max(rows, _FEWEST_HOPPER_ROWS)))
+    run["cuts"] = cuts if cuts > 1 and "uneven" in run else 0
+    return units * run["cuts"] * rows
 
 
 def _suffix(sizes: Sequence[int], run: Arguments) -> str:
@@ -125,6 +154,8 @@ def _suits_hopper(run: Arguments) -> bool:
         run["query"].dtype is not torch.float32
         and widest(run) <= signatures.HOPPER_SIZES[-1]
         and not run["suspend"]
+        and ("bias" not in run or run["bias_kind"] == SLOPE)
+        and ("boxes" not in run or (run["boxes"].shape[3] == 1 and "hulls" not in run))
         and run.keys().isdisjoint(signatures.NOT_ON_HOPPER)
         and uses_hopper(run["query"].device)
     )
@@ -133,7 +164,7 @@ def _suits_hopper(run: Arguments) -> bool:
 @functools.cache
 def uses_hopper(device: torch.device) -> bool:
     """Its kernels run on no other generation, not even a later one."""
-    if (wanted := os.environ.get(HOPPER_VARIABLE) or "0") not in ("0", "1"):
+    if (wanted := os.environ.get(HOPPER_VARIABLE) or "1") not in ("0", "1"):
         raise ValueError(f"{HOPPER_VARIABLE} must be 0 or 1, got {wanted!r}.")
     return wanted == "1" and _cuda.probe(device.index or 0).capability == (9, 0)
 

@@ -45,7 +45,6 @@ def choose_path(
         path(False)
     if joint:
         use(*joint)
-    cores.wait()
 
 
 def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:

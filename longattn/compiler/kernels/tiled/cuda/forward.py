@@ -20,6 +20,8 @@ from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
 #: Rescaling waits until a score passes the maximum by this much. float16 holds e ** 11.
 _SLACK = 4.0
+#: Without that search, a thread's weights of one row of a tile may add up to this.
+_HEAVIEST = 2.0**15
 _VALUES = 1  # After the keys.
 
 
@@ -30,13 +32,30 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
     cores, softmax = block.cores, _OnlineSoftmax(block)
     with block.visits() as (visit, multiply):
         (scores,) = multiply()
-        factor = _make_increasing(block, visit, scores)
-        visit.hide([scores], -math.inf)
-        softmax.raise_maximum(scores, factor)
+        factor = cu.select(block.only_scales == 0, 1.0, a.scale)
+        _prepare(block, visit, scores)
+        # Beside Hopper's short products, the search for a maximum is a large cost, and rarely of use.
+        hopeful = cores.runs_on and size <= 64
+        if not hopeful:
+            softmax.raise_maximum(scores, factor)
 
         def weigh(kept: Array | None, weights: Array) -> None:
-            softmax.weigh(weights, factor, fused=kept is None)
+            if hopeful and kept is None:
+                with cu.when(softmax.overflows(weights, factor)):
+                    fresh = block.multiply_alone(visit, 0)
+                    with elements(cores) as cell:
+                        weights[cell] = fresh[cell]
+                    _prepare(block, visit, weights)
+                    weigh_safely(weights)
+            elif hopeful:
+                weigh_safely(weights)
+            else:
+                softmax.weigh(weights, factor, fused=kept is None)
             drop(cores, weights, kept)
+
+        def weigh_safely(weights: Array) -> None:
+            softmax.raise_maximum(weights, factor)
+            softmax.weigh(weights, factor, fused=False)
 
         def add_values(weights: Array) -> None:
             block.accumulate(softmax.sums, weights, visit, _VALUES)
@@ -46,16 +65,17 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
     softmax.finish()
 
 
-def _make_increasing(block: ThreadBlock, visit: Visit, scores: Array) -> Expr:
-    """Rewrite products so that a positive factor, which is returned, makes them scores."""
+def _prepare(block: ThreadBlock, visit: Visit, scores: Array) -> None:
+    """Unless a positive factor makes scores of the products, rewrite them. Then hide some."""
     s, rewritten = block.scoring, block.only_scales == 0
-    with cu.when(rewritten):
-        with elements(block.cores) as cell:
-            scores[cell] = s.scale(scores[cell])
-        with cu.when(s.capped), elements(block.cores) as cell:
-            scores[cell], _ = s.cap(cu.let(scores[cell]))
-        visit.add_bias(scores)
-    return cu.select(rewritten, 1.0, s.a.scale)
+    with cu.when(cu.any_of(rewritten, visit.on_edge)):
+        with cu.when(rewritten):
+            with elements(block.cores) as cell:
+                scores[cell] = s.scale(scores[cell])
+            with cu.when(s.capped), elements(block.cores) as cell:
+                scores[cell], _ = s.cap(cu.let(scores[cell]))
+            visit.add_bias(scores)
+        visit.hide([scores], -math.inf)
 
 
 class _OnlineSoftmax:
@@ -94,6 +114,19 @@ class _OnlineSoftmax:
             self._total[r] *= decay
             with cu.unrolled(cores.size // cores.lanes) as d:
                 self.sums[r, d] *= decay
+
+    def overflows(self, scores: Array, factor: Expr) -> Expr:
+        """Weigh against the maxima so far. If that fails in any lane, only the scores are lost."""
+        cores = self._cores
+        parts = cu.registers((cores.thread_rows,), "float32", -0.0, "parts")
+        with elements(cores) as (r, c):
+            scores[r, c] = scalars.fused_exp(scores[r, c], factor, self.top[r])
+            parts[r] += scores[r, c]
+        light = cu.all_of(*(parts[r] <= _HEAVIEST for r in range(cores.thread_rows)))
+        failed = cu.warp_any(cu.negate(light))
+        with cu.when(cu.negate(failed)), cu.unrolled(cores.thread_rows) as r:
+            self._total[r] += parts[r]
+        return failed
 
     def weigh(self, scores: Array, factor: Expr, fused: bool) -> None:
         cores = self._cores

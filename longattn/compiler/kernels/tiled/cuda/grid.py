@@ -1,7 +1,14 @@
 """How a launch of tiled attention shares its lines among blocks.
 
-A line with few rows cannot fill a GPU, so its columns are split as well. Each split leaves float32
-sums in slots of its own, which `merge` adds up in their order. A line's length may be data.
+A line's columns may be split among blocks. Each split leaves float32 sums in slots of its own,
+which `merge` adds up in their order. There are two reasons, and a launch has at most one:
+
+- Lines with few rows cannot fill a GPU, so each is `spread` over blocks. Its length may be data.
+- A list that is far longer than the others would keep the GPU waiting for one block. A unit's
+  lists, end to end, get evenly spaced `cuts`. If a list has several, each takes a split of it.
+
+A line's longest blocks start first. The last line's would still start late, so `woven` lines take
+turns.
 """
 
 from collections.abc import Sequence
@@ -9,57 +16,100 @@ from dataclasses import dataclass
 
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS
 from longattn.compiler.cuda import primitives as cu
-from longattn.compiler.cuda.primitives import Expr
-from longattn.compiler.ir import Declared, as_index
+from longattn.compiler.cuda.primitives import WARP, Expr
+from longattn.compiler.ir import Declared, as_index, read
 from longattn.compiler.kernels.tiled.lines import Line, Lines
 
 
 @dataclass(frozen=True)
 class Share:
-    """One line of one unit of heads."""
+    """One line of one unit of heads. These blocks have `taken` of its splits."""
 
     batch: Expr
     head: Expr  # The unit's first.
     line: Line
     rows: Expr
     splits: Expr
+    first_split: Expr
+    taken: Expr
     first_slot: Expr
-
-    @property
-    def may_split(self) -> bool:
-        return not isinstance(self.splits, int)
 
     def slot(self, split: Expr, row: Expr) -> Expr:
         return self.first_slot + split * self.rows + row
 
 
 class Grid:
-    """Make this before the launch."""
+    """Make this before the launch. The results have `heads` heads of `length` rows."""
 
-    def __init__(self, kernel: cu.Definition, a: Declared, length: Expr) -> None:
-        self._kernel, self._a, zero = kernel, a, cu.const(0, "int32")
+    def __init__(self, kernel: cu.Definition, a: Declared, length: Expr, heads: Expr) -> None:
+        self._kernel, self._a, self._heads, zero = kernel, a, heads, cu.const(0, "int32")
         self._lines = Lines(a, a.block_size, a.dilation, zero, cu.let(cu.cast(length, "int32")))
         self.most_rows = cu.let(self._lines.longest * a.fold, "most_rows")
         self.split_rows = cu.let(cu.minimum(self.most_rows, CUDA_SPLIT_ROWS), "split_rows")
 
     def launch(
-        self, per_line: Expr, threads: int, resident: int = 1, divisors: Sequence[Expr] = ()
+        self,
+        per_line: Expr,
+        threads: int,
+        resident: int = 1,
+        divisors: Sequence[Expr] = (),
+        merging: bool = False,
     ) -> tuple[Share, Expr, Expr]:
         """Start the device code. Return a block's share, its number in that, and the thread."""
         a, lines, per_line = self._a, self._lines, as_index(per_line)
-        count = a.batch * a.unit_count * lines.count
+        units = a.batch * a.unit_count
+        cuts, whole = units * a.cuts, units * lines.count
         if hasattr(a, "slots"):
-            fits = count * a.spread * self.split_rows <= a.slots
-            self._kernel.require(cu.any_of(a.spread <= 1, fits), "split_sums has too few slots")
+            slots = cu.select(a.spread > 1, whole * a.spread * self.split_rows, 0)
+            fits = slots + cuts * self.most_rows <= a.slots
+            self._kernel.require(fits, "split_sums has too few slots")
+        count = cu.let(cuts + (cu.select(a.cuts > 0, 0, whole) if merging else whole))
+        blocks = cu.ceil_div(count, a.woven) * a.woven * per_line
+        count, cuts = as_index(count), as_index(cuts)
+        divisors = *divisors, per_line, a.woven, a.unit_count, lines.count, a.dilation, a.fold
+        block, thread = self._kernel.launch(blocks, threads, resident, divisors)
         # Neighbouring blocks take neighbouring tiles, and so meet the same columns in the cache.
-        divisors = *divisors, per_line, a.unit_count, lines.count, a.dilation, a.fold
-        block, thread = self._kernel.launch(count * per_line, threads, resident, divisors)
-        number, own = cu.unravel(block, per_line)
-        batch, unit, place = cu.unravel(number, a.unit_count, lines.count)
-        line = lines.line(batch, place)
+        bunch, own, member = cu.unravel(block, per_line, a.woven)
+        number = cu.let(bunch * a.woven + member, "number")
+        self._kernel.leave_unless(number < count)
+
+        is_cut = cu.let(number < cuts)  # These come first, as they are long.
+        unit, place = map(cu.Variable, cu.unravel(cu.maximum(number - cuts, 0), lines.count))
+        with cu.when(is_cut):
+            unit.value, place.value = cu.unravel(number, a.cuts)
+        batch, head = cu.unravel(unit.value, a.unit_count)
+        head = cu.let(a.first_head + head * a.fold, "head")
+        starts = 1, 0, 1, number * a.spread * self.split_rows
+        splits, first_split, taken, first_slot = (cu.Variable(x, "int32") for x in starts)
+        with cu.when(a.cuts > 0):
+            cut = cu.let(place.value)
+            place.value, first, end = self._cuts_of(batch, head, cut, is_cut, thread & (WARP - 1))
+            splits.value, long = cu.maximum(end - first, 1), cu.let(end - first > 1)
+            first_split.value = cu.select(is_cut, cut - first, 0)
+            works = cu.select(is_cut, cu.all_of(long, cut < end), cu.negate(long))
+            taken.value = cu.cast(works, "int32")
+            first_slot.value = (unit.value * a.cuts + first) * self.most_rows
+        line = lines.line(batch, cu.let(place.value))
         rows = cu.let(line.count * a.fold, "rows")
-        wanted = cu.div(a.spread, cu.maximum(cu.ceil_div(rows, CUDA_SPLIT_ROWS), 1))
-        splits, head = cu.let(cu.maximum(wanted, 1)), cu.let(a.first_head + unit * a.fold, "head")
-        first_slot = number * a.spread * self.split_rows
-        splits = 1 if a.is_fixed("spread") else splits
-        return Share(batch, head, line, rows, splits, first_slot), own, thread
+        with cu.when(a.spread > 1):
+            wanted = cu.div(a.spread, cu.maximum(cu.ceil_div(rows, CUDA_SPLIT_ROWS), 1))
+            splits.value = taken.value = cu.let(cu.maximum(wanted, 1))
+        found = (cu.let(x.value) for x in (splits, first_split, taken, first_slot))
+        return Share(batch, head, line, rows, *found), own, thread
+
+    def _cuts_of(
+        self, batch: Expr, head: Expr, place: Expr, is_cut: Expr, lane: Expr
+    ) -> tuple[Expr, ...]:
+        """Return the line of a place, which may count cuts, and the range of that line's cuts."""
+        a, last = self._a, self._lines.count - 1
+        lists = a.lists.at(batch, cu.div(head * a.lists.shape[1], self._heads))
+        start, line = cu.let(lists[0, 0]), cu.Variable(cu.select(is_cut, 0, place))
+        gap = cu.let(cu.div(cu.maximum(lists[last, 1] - start - 1, 0), a.cuts) + 1, "gap")
+        entry, span = cu.cast(place, "int64") * gap + start, cu.Variable(last + 1)
+        with cu.repeat_while(cu.all_of(is_cut, span.value > 1)):  # The lanes search together.
+            span.value = cu.ceil_div(span.value, WARP)
+            probe = cu.let(line.value + (lane + 1) * span.value - 1)
+            before = read(probe < last, lambda: cu.cast(lists[probe, 1] <= entry, "int32"), 0)
+            line.value += cu.call("int32", "__popc", cu.ballot(before != 0)) * span.value
+        ends = [cu.let(lists[line.value, n] - start) for n in (0, 1)]
+        return line.value, *(cu.let(cu.select(x > 0, cu.div(x - 1, gap) + 1, 0)) for x in ends)

@@ -6,19 +6,25 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
-from longattn.compiler.kernels.tiled.cuda.grid import Grid
+from longattn.compiler.kernels.tiled.cuda.grid import Grid, Share
 
+_WARPS = 8
 _RUN = 4  # A lane's neighbouring sums.
 
 
 @cu.generator(CUDA_TILED_MERGE)
 def generate(kernel: cu.Definition, a: Declared) -> None:
     """With `split_softmax`, finish a softmax. Without, the sums are gradients."""
-    grid, weighted = Grid(kernel, a, a.length), ir.given(a.split_softmax)
-    most = cu.minimum(grid.most_rows, cu.div(a.spread, 2) * grid.split_rows)
-    share, row, lane = grid.launch(most, WARP)
-    kernel.leave_unless(cu.all_of(share.splits > 1, row < share.rows))
-    where = share.batch, *share.line.row(row, share.head)
+    grid = Grid(kernel, a, a.length, a.heads)
+    share, number, thread = grid.launch(a.spread, _WARPS * WARP, merging=True)
+    kernel.leave_unless(cu.all_of(share.splits > 1, share.taken > 0))
+    blocks, (warp, lane) = cu.let(cu.maximum(a.spread, share.splits)), cu.unravel(thread, WARP)
+    with cu.loop(share.first_split + number + warp * blocks, share.rows, _WARPS * blocks) as row:
+        _merge_row(a, share, row, lane)
+
+
+def _merge_row(a: Declared, share: Share, row: Expr, lane: Expr) -> None:
+    where, weighted = (share.batch, *share.line.row(row, share.head)), ir.given(a.split_softmax)
 
     def softmax(split: Expr, field: int) -> Expr:
         return a.split_softmax[share.slot(split, row), field]
@@ -38,7 +44,7 @@ def generate(kernel: cu.Definition, a: Declared) -> None:
 
     with cu.loop(lane * _RUN, cu.cast(a.size, "int32"), WARP * _RUN) as column:
         sums = cu.registers((_RUN,), "float32", 0, "sums")
-        with cu.loop(0, share.splits, unroll=4) as split:
+        with cu.loop(0, share.splits, unroll=8) as split:
             top = cu.let(ir.read(weighted, lambda: softmax(split, TOP), scoring.LOWEST))
             decay = scoring.decay(scalars, top, highest.value)
             values = a.split_sums.load_vector((share.slot(split, row), column), _RUN)

@@ -38,6 +38,9 @@ class Side:
         """Start to load what is known of a token. Return if it takes part, and its extras."""
         return place.position >= 0, []
 
+    def fetch_all(self, positions: list[Expr]) -> list[tuple[Expr, list[Expr]]]:
+        return [self.fetch(Place(position)) for position in positions]
+
     def score_size(self, extras: list[Expr]) -> Expr:
         """Return how large a token's highest score is known to be."""
         return 0.0
@@ -55,15 +58,11 @@ class OwnRows:
         table: Array,
         summaries: Array,
         common: Array,
-        crowded: bool,
     ) -> None:
-        """If registers are `crowded`, what the rows have in common stays in shared memory."""
         self.cores, self.common = cores, common
         self._table, self._summaries = table, summaries
-        self._folded, self._crowded = not share.line.a.is_fixed("fold"), crowded
-        slot = cu.const(-1, "int32")
-        if share.may_split:
-            slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
+        self._folded = not share.line.a.is_fixed("fold")
+        slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
         self._slot, self.split, self.splits = self._put_away(_OF_SPLIT, slot, split, share.splits)
         self.first, self.line = self._put_away(_OF_LINE, share.line.first, share.line.number)
         self.batch, self.head = self._put_away(_OF_UNIT, share.batch, share.head)
@@ -77,8 +76,6 @@ class OwnRows:
 
     def _put_away(self, first: int, *values: Expr) -> Sequence[Expr]:
         """Return the values, for use after the next barrier."""
-        if not self._crowded:
-            return values
         with cu.when(self.cores.thread == 0):
             for field, value in enumerate(values, first):
                 self.common[field] = value

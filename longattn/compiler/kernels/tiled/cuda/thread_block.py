@@ -29,6 +29,13 @@ class _Keys(Side):
     def fetch(self, place: Place) -> tuple[Expr, list[Expr]]:
         return self.scoring.is_real(self.batch, place.position, place.position >= 0), []
 
+    def fetch_all(self, positions: list[Expr]) -> list[tuple[Expr, list[Expr]]]:
+        real = [cu.Variable(position >= 0, "int32") for position in positions]
+        with cu.when(self.scoring.masked):  # One branch, so that the rest is skipped.
+            for each, (value, _) in zip(real, super().fetch_all(positions), strict=True):
+                each.value = cu.cast(value, "int32")
+        return [(each.value != 0, []) for each in real]
+
 
 class Statistics(Side):
     """Queries in the backward pass, less those that are switched off.
@@ -83,7 +90,7 @@ class ThreadBlock:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
         kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
         if hopper:
-            a.specialise(NOT_ON_HOPPER, FIXED_ON_HOPPER)
+            a.specialise([*NOT_ON_HOPPER, *["boxes"] * owns_keys], FIXED_ON_HOPPER)
             kind = WarpgroupCores
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         rewritten = cu.any_of(self.scoring.capped, self.scoring.biased, a.scale <= 0)
@@ -96,7 +103,7 @@ class ThreadBlock:
         parts = size // self.width if parts is None else parts
         # Each head of the keys' results stands for so many query heads.
         self._heads = cu.let(cu.cast(cu.div(a.heads, a.result_heads), "int32")) if owns_keys else 1
-        grid = Grid(kernel, a, a.keys if owns_keys else a.queries)
+        grid = Grid(kernel, a, *((a.keys, a.result_heads) if owns_keys else (a.queries, a.heads)))
         most = cu.ceil_div(grid.most_rows, rows), a.spread * cu.ceil_div(grid.split_rows, rows)
         threads = kind.threads_for(size, rows, columns)
         tensors = *self._tensors(True), *self._tensors(False), *results
@@ -115,14 +122,14 @@ class ThreadBlock:
         self._own_tiles, self._stages, self._scratch = arrays[:owned], arrays[owned:], scratch
 
         tiles = cu.let(cu.ceil_div(share.rows, rows), "tiles")
-        kernel.leave_unless(number < tiles * share.splits * parts)
+        kernel.leave_unless(number < tiles * share.taken * parts)
         tile, part = cu.unravel(number, parts)
-        split, tile = cu.unravel(tile, tiles) if share.may_split else (0, tile)
+        split, tile = (0, tile) if a.is_fixed("spread") else cu.unravel(tile, tiles)
         # If it is causal, later queries see more. Long blocks go first, and short ones fill in.
         tile = tile if owns_keys else cu.let(tiles - 1 - tile, "tile")
         self.first_column = cu.let(part * self.width) if wide or self.width < size else 0
         tables = scratch.rows, scratch.summaries, scratch.common
-        self.rows = OwnRows(cores, share, tile, split, *tables, crowded=owns_keys or not hopper)
+        self.rows = OwnRows(cores, share, tile, share.first_split + split, *tables)
         self.batch, self.head = self.rows.batch, self.rows.head
         self.side = self._side(owns_keys, self.head)
         if not wide:
@@ -157,11 +164,13 @@ class ThreadBlock:
             other = self._side(not owns_keys, head)
             walk = Walk(self.rows, other, self._scratch, stages, dropout)
             products = [self._product(n, head) for n in range(len(self._tensors(owns_keys)))]
-            with walk.visits() as visit:
+            with walk.visits() as (visit, fetch):
 
                 def multiply() -> list[Array]:
                     results = [product(visit) for product in products]
-                    self.cores.wait()
+                    if self.cores.runs_on:
+                        fetch()
+                        self.cores.wait()
                     return results
 
                 yield visit, multiply
@@ -172,6 +181,11 @@ class ThreadBlock:
             return lambda visit: multiply(visit.tiles[n])
         own, other = (self._sources(x, head)[n] for x in (self._owns_keys, not self._owns_keys))
         return lambda visit: self.cores.multiply_in_place(own, self.rows.place, other, visit.place)
+
+    def multiply_alone(self, visit: Visit, n: int) -> Array:
+        """Repeat the product with the own tensor `n`, in a branch that other warps may skip."""
+        assert isinstance(self.cores, WarpgroupCores)
+        return self.cores.multiply_alone(self._own_tiles[n], visit.tiles[n])
 
     def accumulate(self, sums: Array, weights: Array, visit: Visit, n: int) -> None:
         """Add up the block's columns of the other side's tensor `n`."""

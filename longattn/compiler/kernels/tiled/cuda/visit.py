@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from longattn._spec.signatures.attention import SLOPE
 from longattn.compiler import ir
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Place
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
-from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of
+from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of, slope_factor
 
 POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
 Products = Callable[[], list[Array]]  # Multiplies a tile by each of the block's own tensors.
@@ -64,13 +65,29 @@ class Visit:
 
     def add_bias(self, scores: Array) -> None:
         s = self.rows.side.scoring
-        with cu.when(s.biased), self.queries() as (query, keys):
+        simple = cu.all_of(ir.equal(s.a.bias_kind, SLOPE), cu.negate(ir.given(s.a.positions)))
+        with cu.when(s.biased):
+            cu.branch(simple, lambda: self._add_slopes(scores), lambda: self._add_table(scores))
+
+    def _add_slopes(self, scores: Array) -> None:
+        """ALiBi's distance is the same both ways, so either side may be the rows."""
+        cores, side = self.rows.cores, self.rows.side
+        a = side.scoring.a
+        with cu.unrolled(cores.thread_rows) as r:
+            batch, head, token = side.where(self.rows.place(cores.row(r)))
+            slope = cu.let(a.bias[batch, head, 0, 0], "slope")
+            own = cu.let(token - a.q_offset if side.are_keys else token + a.q_offset)
+            with cu.unrolled(cores.thread_columns) as c:
+                scores[r, c] += slope * slope_factor(self.place(cores.column(c)).position, own)
+
+    def _add_table(self, scores: Array) -> None:
+        with self.queries() as (query, keys):
 
             def add(bias: Callable[[Expr], Expr]) -> None:
                 with keys() as (cell, key):
                     scores[cell] += bias(key)
 
-            Bias(s, query).reading(add)
+            Bias(self.rows.side.scoring, query).reading(add)
 
     def kept(self) -> Array:
         """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""

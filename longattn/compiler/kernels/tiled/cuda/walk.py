@@ -5,13 +5,13 @@ listed blocks laid end to end, so small blocks still make full tiles.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from longattn._spec.signatures import attention as fields
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
-from longattn.compiler.ir import bisect, given, read
+from longattn.compiler.ir import bisect, given
 from longattn.compiler.isa.warp_cores import Cores, Place, Rows
 from longattn.compiler.kernels.tiled.cuda.elements import MODERATE
 from longattn.compiler.kernels.tiled.cuda.own_rows import (
@@ -109,22 +109,49 @@ class Walk:
         for step in range(scratch.stages - 1):
             self._copy(step)
         self._await_tile()
+        cu.barrier()
 
     @contextlib.contextmanager
-    def visits(self) -> Iterator[Visit]:
-        """`with walk.visits() as visit`: the body runs for each tile that this warp may see."""
-        scratch = self._scratch
+    def visits(self) -> Iterator[tuple[Visit, Callable[[], None]]]:
+        """The body runs for each tile that this warp may see.
+
+        It gets a function to call while its first products run, and leaves its last ones running.
+        Where they do run on, the walk's own work hides behind them.
+        """
+        scratch, cores = self._scratch, self._cores
+        upcoming = cu.Variable(self._verdict(0))
         with cu.loop(0, self._steps, unroll=1) as step:
-            columns, extras, verdicts = scratch.description(step)
-            verdict = cu.let(verdicts[()] >> self._cores.warp, "verdict")
-            self._copy(step + (scratch.stages - 1))
+            verdict = cu.let(upcoming.value if cores.runs_on else self._verdict(step), "verdict")
+
+            def fetch() -> None:
+                self._copy(step + (scratch.stages - 1))
+
+            def receive() -> None:
+                upcoming.value = self._verdict(step + 1)
+                self._await_tile()
+
+            if not cores.runs_on:
+                fetch()
             with cu.when(_turn(step + scratch.stages, scratch.batch) == 0):
                 self._describe_batch(step + scratch.stages)
             with cu.when(verdict & _VISITED != 0):
                 tiles = [stages.at(_turn(step, scratch.stages)) for stages, _ in self._sources]
                 flags = verdict & _ON_EDGE != 0, verdict & _IMMODERATE != 0
-                yield Visit(self._rows, self._dropout, tiles, columns, extras, *flags)
-            self._await_tile()
+                known = *scratch.description(step)[:2], *flags
+                yield Visit(self._rows, self._dropout, tiles, *known), fetch
+                if cores.runs_on:
+                    receive()
+                    cores.wait()
+            if cores.runs_on:
+                with cu.when(verdict & _VISITED == 0):
+                    fetch()
+                    receive()
+            else:
+                self._await_tile()
+            cu.barrier()
+
+    def _verdict(self, step: Expr) -> Expr:
+        return self._scratch.description(step)[2][()] >> self._cores.warp
 
     def _find_columns(self, hashed: Expr) -> None:
         """Note a window's first position or the index of a layout's first block, and the count."""
@@ -168,9 +195,12 @@ class Walk:
 
     def _split(self, count: Expr, unit: int) -> tuple[Expr, Expr]:
         """Return how many of `count` the earlier splits take, in whole units, and this one."""
-        each = cu.let(cu.ceil_div(cu.ceil_div(count, unit), self._rows.splits) * unit)
-        skipped = cu.let(cu.minimum(self._rows.split * each, count))
-        return skipped, cu.let(cu.minimum(count - skipped, each))
+        skipped, own = cu.Variable(0), cu.Variable(count)
+        with cu.when(self._rows.splits > 1):
+            each = cu.let(cu.ceil_div(cu.ceil_div(count, unit), self._rows.splits) * unit)
+            skipped.value = cu.minimum(self._rows.split * each, count)
+            own.value = cu.minimum(count - skipped.value, each)
+        return cu.let(skipped.value), cu.let(own.value)
 
     def _search(self, first: Expr, end: Expr, block: Expr) -> Expr:
         """Return the first index in a range whose block is at least `block`."""
@@ -203,9 +233,8 @@ class Walk:
         firsts = range(0, cores.columns, WARP)
         own = [cu.let(cu.minimum(first + cores.lane, cores.columns - 1)) for first in firsts]
         positions = [self._position(step * cores.columns + column) for column in own]
-        labels = [self._label(position) for position in positions]
-        large = []
-        for n, (takes_part, values) in enumerate([side.fetch(Place(x)) for x in positions]):
+        labels, large = self._labels(positions), []
+        for n, (takes_part, values) in enumerate(side.fetch_all(positions)):
             positions[n] = cu.let(cu.select(takes_part, positions[n], -1))
             large.append(cu.all_of(takes_part, side.score_size(values) > MODERATE))
             with cu.when(firsts[n] + cores.lane < cores.columns):
@@ -221,9 +250,13 @@ class Walk:
         with cu.when(cores.lane == 0):
             verdicts[()] = some * _VISITED + hidden * _ON_EDGE + immoderate * _IMMODERATE
 
-    def _label(self, position: Expr) -> Expr:
-        wanted = cu.all_of(position >= 0, self._side.scoring.segmented)
-        return read(wanted, lambda: self._segments[self._side.batch, position, fields.LABEL], 0)
+    def _labels(self, positions: list[Expr]) -> list[Expr]:
+        labels = cu.registers((len(positions),), "int32", 0, "labels")
+        with cu.when(self._side.scoring.segmented):  # One branch, so that the rest is skipped.
+            for n, position in enumerate(positions):
+                with cu.when(position >= 0):
+                    labels[n] = self._segments[self._side.batch, position, fields.LABEL]
+        return [labels[n] for n in range(len(positions))]
 
     def _copy(self, step: Expr) -> None:
         """Start to copy a tile. Columns that are left out become zeros, whatever they hold."""
