@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from unittest import mock
 
@@ -79,11 +80,12 @@ def backward_tiles_of_64() -> Iterator[None]:
         yield
 
 
-def varlen(length: int, window: tuple[int, int], like: Tensor) -> peers.Attention:
+def varlen(ends: list[int], window: tuple[int, int], like: Tensor) -> peers.Attention:
     """torch's FlashAttention for packed sequences, which has a window of its own."""
     from torch.nn.attention.varlen import varlen_attn
 
-    bounds = torch.tensor([0, length], dtype=torch.int32, device=like.device)
+    bounds = torch.tensor(ends, dtype=torch.int32, device=like.device)
+    length = max(end - start for start, end in itertools.pairwise(ends))
     # The stage uses the machine's own torch, and 2.11 has no such keyword.
     takes_groups = "enable_gqa" in inspect.signature(varlen_attn).parameters
     attend = functools.partial(varlen_attn, enable_gqa=True) if takes_groups else varlen_attn

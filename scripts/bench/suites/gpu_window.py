@@ -39,7 +39,7 @@ def contenders(length: int, like: Tensor) -> _gpu.Makers:
         f"{FLEX} (block 64)": functools.partial(
             peers.flex, *shape, block=64, kernel_options=_gpu.TILES_OF_64
         ),
-        "varlen_attn": functools.partial(_gpu.varlen, length, (WINDOW, WINDOW), like),
+        "varlen_attn": functools.partial(_gpu.varlen, [0, length], (WINDOW, WINDOW), like),
         "chunked SDPA (block 128)": functools.partial(peers.chunked_sdpa, *shape, block=128),
         peers.DENSE: functools.partial(peers.dense_sdpa, *shape),
         "sliding chunks": functools.partial(sliding_chunks, *shape),

@@ -34,7 +34,7 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
         (scores,) = multiply()
         factor = cu.select(block.only_scales == 0, 1.0, a.scale)
         _prepare(block, visit, scores)
-        # Beside Hopper's short products, the search for a maximum is a large cost, and rarely of use.
+        # Beside Hopper's short products, the search for a maximum costs much and rarely helps.
         hopeful = cores.runs_on and size <= 64
         if not hopeful:
             softmax.raise_maximum(scores, factor)
