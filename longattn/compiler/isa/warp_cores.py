@@ -164,7 +164,8 @@ class Cores(ABC):
             real = place.position > cu.select(inside, -1, 2**31 - 1)  # One comparison a copy.
             count = cu.cast(cu.select(real, GRAIN_BYTES, 0), "uint32")
             to = tile.address(self.offset(row, grain, first))
-            cu.ptx("cp.async.cg.shared.global", to, source.address(first * GRAIN_BYTES), 16, count)
+            origin = source.address(first * GRAIN_BYTES)
+            cu.ptx("cp.async.cg.shared.global.L2::128B", to, origin, 16, count)
 
     def add_stored(self, sums: Array, width: int, out: Rows, places: Places) -> None:
         """Add what `store` would overwrite."""

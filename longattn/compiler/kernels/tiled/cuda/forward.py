@@ -30,52 +30,55 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
     """Take an online softmax over the tiles of keys."""
     block = ThreadBlock(kernel, a, size, [a.out], [_VALUES], **tile)
     cores, softmax = block.cores, _OnlineSoftmax(block)
+    factor = cu.select(block.only_scales == 0, 1.0, a.scale)
+    # Beside Hopper's short products, the search for a maximum costs much and rarely helps. Once a
+    # warp has maxima that suit the plain path, it tries to do without.
+    hopeful, exceptional = cores.runs_on and size <= 64, cu.Variable(1, name="exceptional")
     with block.visits() as (visit, multiply):
         (scores,) = multiply()
-        factor = cu.select(block.only_scales == 0, 1.0, a.scale)
-        _prepare(block, visit, scores)
-        # Beside Hopper's short products, the search for a maximum costs much and rarely helps.
-        hopeful = cores.runs_on and size <= 64
-        if not hopeful:
-            softmax.raise_maximum(scores, factor)
 
-        def weigh(kept: Array | None, weights: Array) -> None:
+        def search() -> None:
+            softmax.raise_maximum(scores, factor)
+            large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
+            exceptional.value = cu.cast(
+                cu.warp_any(cu.any_of(large, block.scoring.dropping)), "int32"
+            )
+
+        def weigh(kept: Array | None, _: Array) -> None:
             if hopeful and kept is None:
-                with cu.when(softmax.overflows(weights, factor)):
+                with cu.when(softmax.overflows(scores, factor)):
                     fresh = block.multiply_alone(visit, 0)
                     with elements(cores) as cell:
-                        weights[cell] = fresh[cell]
-                    _prepare(block, visit, weights)
-                    weigh_safely(weights)
-            elif hopeful:
-                weigh_safely(weights)
+                        scores[cell] = fresh[cell]
+                    _prepare(block, visit, scores)
+                    search()
+                    softmax.weigh(scores, factor, fused=False)
             else:
-                softmax.weigh(weights, factor, fused=kept is None)
-            drop(cores, weights, kept)
-
-        def weigh_safely(weights: Array) -> None:
-            softmax.raise_maximum(weights, factor)
-            softmax.weigh(weights, factor, fused=False)
+                softmax.weigh(scores, factor, fused=kept is None)
+                drop(cores, scores, kept)
 
         def add_values(weights: Array) -> None:
             block.accumulate(softmax.sums, weights, visit, _VALUES)
 
-        large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-        choose_path(visit, [block.scoring.dropping, large], lambda: [scores], weigh, add_values)
+        searches = cu.let(exceptional.value != 0) if hopeful else True
+        with cu.when(cu.any_of(searches, block.only_scales == 0, visit.on_edge)):
+            _prepare(block, visit, scores)
+            with cu.when(searches):
+                search()
+        choose_path(visit, [exceptional.value != 0], lambda: [scores], weigh, add_values)
     softmax.finish()
 
 
 def _prepare(block: ThreadBlock, visit: Visit, scores: Array) -> None:
     """Unless a positive factor makes scores of the products, rewrite them. Then hide some."""
-    s, rewritten = block.scoring, block.only_scales == 0
-    with cu.when(cu.any_of(rewritten, visit.on_edge)):
-        with cu.when(rewritten):
-            with elements(block.cores) as cell:
-                scores[cell] = s.scale(scores[cell])
-            with cu.when(s.capped), elements(block.cores) as cell:
-                scores[cell], _ = s.cap(cu.let(scores[cell]))
-            visit.add_bias(scores)
-        visit.hide([scores], -math.inf)
+    s = block.scoring
+    with cu.when(block.only_scales == 0):
+        with elements(block.cores) as cell:
+            scores[cell] = s.scale(scores[cell])
+        with cu.when(s.capped), elements(block.cores) as cell:
+            scores[cell], _ = s.cap(cu.let(scores[cell]))
+        visit.add_bias(scores)
+    visit.hide([scores], -math.inf)
 
 
 class _OnlineSoftmax:

@@ -54,15 +54,17 @@ class Scratch:
     ) -> tuple[list[Array], "Scratch"]:
         """Allocate some tiles, and the longest ring that they leave room for."""
         limit = cores.shared_bytes(resident)
-        for batch in (x for x in (8, 4, 2, 1) if x <= cores.warps):
+        batches = [x for x in (8, 4, 2, 1) if x <= cores.warps]
+        # A place in a ring is quicker to find if its length is a power of two.
+        for batch, ring in ((x, n) for x in batches for n in (max(2 * x, stages + x), stages + x)):
             shapes = [
                 *tiles,
                 ((ROW_FIELDS, cores.rows), "int32"),
                 ((cores.warps, 8), "int32"),
                 ((COMMON_FIELDS,), "int32"),
-                ((stages + batch, COLUMN_FIELDS, cores.columns), "int32"),
-                ((stages + batch, extras, cores.columns), "float32"),
-                ((stages + batch,), "int32"),
+                ((ring, COLUMN_FIELDS, cores.columns), "int32"),
+                ((ring, extras, cores.columns), "float32"),
+                ((ring,), "int32"),
             ]
             if cu.shared_starts(*shapes)[-1] <= limit:
                 break
@@ -70,7 +72,7 @@ class Scratch:
         return arrays[: len(tiles)], cls(stages, batch, *arrays[len(tiles) :])
 
     def description(self, step: Expr) -> tuple[Array, Array, Array]:
-        place = cu.let(_turn(step, self.stages + self.batch))
+        place = cu.let(_turn(step, self.verdicts.shape[0]))
         return self.columns.at(place), self.extras.at(place), self.verdicts.at(place)
 
 
@@ -206,20 +208,17 @@ class Walk:
         """Return the first index in a range whose block is at least `block`."""
         return bisect(first, end, lambda entry: self._a.indices[entry] < block)
 
-    def _position(self, number: Expr) -> Expr:
-        """Return the position of a column, or -1."""
-        a, number, position = self._a, cu.let(number), cu.Variable(-1, name="position")
-
-        def from_list() -> None:
-            entry, within = cu.unravel(number, a.listed_size)
-            found = cu.let(a.indices[self._first + entry] * a.listed_size + within)
-            position.value = cu.select(found < self._side.length, found, -1)
-
-        with cu.when(number < self._count):
-            cu.branch(
-                self._listed, from_list, lambda: position.set(self._first + number * a.dilation)
-            )
-        return cu.let(position.value)
+    def _positions(self, numbers: list[Expr]) -> list[Expr]:
+        """Return the position of each column, or -1."""
+        a, count, first = self._a, cu.let(self._count), cu.let(self._first)
+        positions = [cu.Variable(cu.select(n < count, first + n * a.dilation, -1)) for n in numbers]
+        with cu.when(self._listed):
+            for number, position in zip(numbers, positions, strict=True):
+                with cu.when(number < count):
+                    entry, within = cu.unravel(number, a.listed_size)
+                    found = cu.let(a.indices[first + entry] * a.listed_size + within)
+                    position.value = cu.select(found < self._side.length, found, -1)
+        return [cu.let(position.value) for position in positions]
 
     def _describe_batch(self, first: Expr) -> None:
         step = cu.let(first + self._cores.warp, "described")
@@ -232,7 +231,7 @@ class Walk:
         columns, extras, verdicts = self._scratch.description(step)
         firsts = range(0, cores.columns, WARP)
         own = [cu.let(cu.minimum(first + cores.lane, cores.columns - 1)) for first in firsts]
-        positions = [self._position(step * cores.columns + column) for column in own]
+        positions = self._positions([cu.let(step * cores.columns + column) for column in own])
         labels, large = self._labels(positions), []
         for n, (takes_part, values) in enumerate(side.fetch_all(positions)):
             positions[n] = cu.let(cu.select(takes_part, positions[n], -1))
