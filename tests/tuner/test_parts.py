@@ -50,6 +50,7 @@ def test_the_linear_memory_oracle_equals_the_dense_one(pattern):
         "bigbird:64",
         "random:8",
         "first:4,40",
+        "prefix:40",
         "neighborhood:5",
         "select:8",
         "select:2,block=64/64",

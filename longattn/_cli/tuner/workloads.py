@@ -22,10 +22,11 @@ DEFAULT_LENGTH = 4096
 _AWKWARD_SIZES = ((9, 1), (203, 7), (70, 256), (40, 576))
 _RAGGED_LENGTH = 139  # And at this with the user's head size.
 #: Small blocks of a `Select` are gathered and others tiled, and only those from 64 on suit Hopper.
+#: So do only `Ranges` with one range for each query.
 _STAND_INS: dict[type, list[str]] = {
     Graph: ["random:19"],
     BlockSparse: ["bigbird:24,causal=true", "bigbird:72"],
-    Ranges: ["first:5,50"],
+    Ranges: ["first:5,50", "chunks:75"],
     Neighborhood: ["neighborhood:3"],
     Select: ["select:19", "select:3,block=24/9", "select:3,block=72/72"],
 }

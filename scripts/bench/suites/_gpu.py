@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 from unittest import mock
 
 import peers
@@ -24,6 +25,13 @@ Makers = Mapping[str, Callable[[], peers.Attention]]
 
 def random_inputs(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+
+
+def given(
+    function: Callable[..., Tensor], *first: Any, **options: Any
+) -> Callable[[], peers.Attention]:
+    """Return the maker of a contender that needs no preparation."""
+    return lambda: functools.partial(function, *first, **options)
 
 
 def times_of(

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import longattn
 from suites import _gpu, bigbird
-from suites._gpu import FLEX
+from suites._gpu import FLEX, given
 
 DEVICE = "cuda"
 REACH = 256
@@ -58,7 +58,7 @@ def flex(rule: Callable[..., Tensor], length: int, **options: Any) -> _gpu.Maker
 def sliding(quick: bool) -> Case:
     length, keys, heads = (256, 64, 4) if quick else (16_384, 4096, 32)
     inputs = _gpu.random_inputs(*[(1, n, length, 128) for n in (heads, heads // 4, heads // 4)])
-    others = {
+    others: _gpu.Makers = {
         **flex(lambda i, j: (j <= i) & (i - j < keys), length, enable_gqa=True),
         "varlen_attn": functools.partial(_gpu.varlen, [0, length], (keys - 1, 0), inputs[0]),
     }
@@ -85,7 +85,7 @@ def alibi(quick: bool) -> Case:
 def documents(quick: bool) -> Case:
     (length, inputs), size = long_inputs(quick), 100 if quick else 1000
     ids, bounds = torch.arange(length, device=DEVICE) // size, [*range(0, length, size), length]
-    others = {
+    others: _gpu.Makers = {
         **flex(lambda i, j: (j <= i) & (ids[i] == ids[j]), length),
         "varlen_attn": functools.partial(_gpu.varlen, bounds, (-1, 0), inputs[0]),
     }
@@ -128,13 +128,6 @@ def sdpa(**options: Any) -> _gpu.Makers:
             return F.scaled_dot_product_attention(*inputs, **options)
 
     return {f"SDPA ({name})": given(attention, x) for name, x in BACKENDS.items()}
-
-
-def given(
-    function: Callable[..., Tensor], *first: Any, **options: Any
-) -> Callable[[], peers.Attention]:
-    """Return the maker of a contender that needs no preparation."""
-    return lambda: functools.partial(function, *first, **options)
 
 
 def plain(options: dict[str, Any], inputs: list[Tensor]) -> Callable[[], peers.Attention]:

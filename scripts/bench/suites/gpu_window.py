@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import peers
 import torch
@@ -27,8 +28,8 @@ def run(quick: bool) -> Iterator[Figure]:
         times = _gpu.times_of(makers, inputs, backward, in_graphs, case)
         flex = {name: time for name, time in times.items() if name.startswith((OURS, FLEX))}
         if len(flex) > 1:
-            yield speedup(f"{case}, against {FLEX}", flex, at_least=1.0)
-        yield speedup(f"{case}, against every peer", times)
+            yield replace(speedup(f"{case}, against {FLEX}", flex, at_least=1.0), minor=True)
+        yield speedup(case, times)
 
 
 def contenders(length: int, like: Tensor) -> _gpu.Makers:

@@ -54,9 +54,9 @@ class Scratch:
     ) -> tuple[list[Array], "Scratch"]:
         """Allocate some tiles, and the longest ring that they leave room for."""
         limit = cores.shared_bytes(resident)
-        batches = [x for x in (8, 4, 2, 1) if x <= cores.warps]
         # A place in a ring is quicker to find if its length is a power of two.
-        for batch, ring in ((x, n) for x in batches for n in (max(2 * x, stages + x), stages + x)):
+        for ring in (2 * cores.warps, stages + 4, stages + 2, stages + 1):
+            batch = next(x for x in (8, 4, 2, 1) if x <= min(cores.warps, ring - stages))
             shapes = [
                 *tiles,
                 ((ROW_FIELDS, cores.rows), "int32"),
