@@ -279,12 +279,6 @@ class Declared:
             require(own[name] == fixed[name], f"This kernel takes a {name} of {fixed[name]}.")
             own[name] = const(fixed[name], dtype_of(own[name]))
 
-    def narrow(self) -> None:
-        """Make each tensor's first size an int32, so that `given` is one instruction on a GPU."""
-        for x in vars(self).values():
-            if isinstance(x, Array):
-                x.shape = [let(cast(minimum(x.shape[0], 2**31 - 1), "int32")), *x.shape[1:]]
-
     def is_fixed(self, name: str) -> bool:
         """Tell whether `specialise` has made a constant of a scalar."""
         return isinstance(vars(self)[name], tirx.IntImm)

@@ -89,7 +89,6 @@ class ThreadBlock:
     ) -> None:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
         kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
-        a.narrow()
         if hopper:
             a.specialise([*NOT_ON_HOPPER, *["boxes"] * owns_keys], FIXED_ON_HOPPER)
             kind = WarpgroupCores
