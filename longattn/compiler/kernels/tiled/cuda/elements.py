@@ -6,7 +6,7 @@ from typing import Any
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Cores
-from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
+from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit, bit_of
 
 #: Up to this size of score, `scalars.fused_exp` is accurate enough for a 16-bit weight.
 MODERATE = 256.0
@@ -59,5 +59,6 @@ def drop(cores: Cores, values: Array, kept: Array | None) -> None:
     """Zero what dropout drops. Behind a branch, weights would stay in registers twice over."""
     if kept is not None:
         with elements(cores) as (r, c):
-            bit = kept[r] & (cu.const(1, "uint32") << cu.cast(c, "uint32"))
+            word, place = bit_of(cores, r, c)
+            bit = kept[word] & (cu.const(1, "uint32") << place)
             values[r, c] = cu.select(bit != cu.const(0, "uint32"), values[r, c], 0)
