@@ -122,23 +122,33 @@ class _Gradients:
 
     def run(self, multiply: Products, large: Expr, use: Callable[[Array, Array], None]) -> None:
         """Pass on the weights that dropout keeps, and the gradients before scaling."""
-        s = self.block.scoring
-        exceptions = [s.dropping, s.capped, s.biased, large]
-        # Where the products stand outside the paths, a branch for the edge cannot hold them up.
-        plain_hides = self.block.cores.together > 1
+        s, cores = self.block.scoring, self.block.cores
+        # Warps that multiply together may take different paths, but only between their products.
+        # Other warps multiply within a path, where exponentials can overlap the products.
+        joint = multiply() if cores.together > 1 else None
 
-        def rewrite(kept: Array | None, scores: Array, grads: Array) -> None:
-            if kept is not None:
-                return self.general(kept, scores, grads)
-            with elements(self.block.cores) as cell:
-                lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
-                scores[cell] = scalars.fused_exp(scores[cell], s.a.scale, lse)
-                grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
-            if plain_hides:
+        def path(plain: bool) -> None:
+            kept, (scores, grads) = None if plain else self.visit.kept(), joint or multiply()
+            if kept is None:
+                self._plain(scores, grads)
+            else:
+                self.general(kept, scores, grads)
+            if not joint:
+                use(scores, grads)
+            elif plain:  # Here a branch for the edge cannot hold the products up.
                 self.visit.hide([scores, grads], 0.0)
 
-        edge = [] if plain_hides else [self.visit.on_edge]
-        choose_path(self.visit, exceptions + edge, multiply, rewrite, use)
+        edge = [] if joint else [self.visit.on_edge]
+        exceptional = cu.warp_any(cu.any_of(s.dropping, s.capped, s.biased, large, *edge))
+        choose_path(cores, exceptional, lambda: path(False), lambda: path(True))
+        if joint:
+            use(*joint)
+
+    def _plain(self, scores: Array, grads: Array) -> None:
+        with elements(self.block.cores) as cell:
+            lse, delta = (self.known(field, *cell) for field in range(Statistics.extras))
+            scores[cell] = scalars.fused_exp(scores[cell], self.block.scoring.a.scale, lse)
+            grads[cell] = scoring.score_gradient(scores[cell], grads[cell], delta)
 
     def general(self, kept: Array, scores: Array, grads: Array, sloped: bool = True) -> None:
         """Unless `sloped`, the gradients are those of the scores after the cap."""

@@ -6,7 +6,7 @@ from typing import Any
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Cores
-from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit, bit_of
+from longattn.compiler.kernels.tiled.cuda.visit import bit_of
 
 #: Up to this size of score, `scalars.fused_exp` is accurate enough for a 16-bit weight.
 MODERATE = 256.0
@@ -17,34 +17,16 @@ def elements(cores: Cores) -> Any:
 
 
 def choose_path(
-    visit: Visit,
-    exceptions: list[Expr],
-    multiply: Products,
-    rewrite: Callable[..., None],
-    use: Callable[..., None],
+    cores: Cores, exceptional: Expr, general: Callable[[], None], plain: Callable[[], None]
 ) -> None:
-    """Run `rewrite(kept, *products)`, which works in place, and then `use(*products)`.
+    """Take the plain path, which has no branch for an option, unless the warp is `exceptional`.
 
-    `kept` is None on the plain path, which a warp takes unless an exception holds for one of its
-    threads. That path has no branch, so its exponentials overlap the products of `use`. float32
-    spends its time in the products, and has only the general path.
+    float32 spends its time in the products, and has only the general path.
     """
-    cores = visit.rows.cores
-    # Warps that multiply together may take different paths, but only between their products.
-    joint = multiply() if cores.together > 1 else None
-
-    def path(plain: bool) -> None:
-        kept, products = None if plain else visit.kept(), joint or multiply()
-        rewrite(kept, *products)
-        if not joint:
-            use(*products)
-
     if cores.dtype in cu.PTX_HALVES:
-        cu.branch(cu.warp_any(cu.any_of(*exceptions)), lambda: path(False), lambda: path(True))
+        cu.branch(exceptional, general, plain)
     else:
-        path(False)
-    if joint:
-        use(*joint)
+        general()
 
 
 def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:
@@ -55,10 +37,9 @@ def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:
     return largest.value > MODERATE
 
 
-def drop(cores: Cores, values: Array, kept: Array | None) -> None:
+def drop(cores: Cores, values: Array, kept: Array) -> None:
     """Zero what dropout drops. Behind a branch, weights would stay in registers twice over."""
-    if kept is not None:
-        with elements(cores) as (r, c):
-            word, place = bit_of(cores, r, c)
-            bit = kept[word] & (cu.const(1, "uint32") << place)
-            values[r, c] = cu.select(bit != cu.const(0, "uint32"), values[r, c], 0)
+    with elements(cores) as (r, c):
+        word, place = bit_of(cores, r, c)
+        bit = kept[word] & (cu.const(1, "uint32") << place)
+        values[r, c] = cu.select(bit != cu.const(0, "uint32"), values[r, c], 0)

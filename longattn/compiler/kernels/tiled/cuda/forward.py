@@ -44,28 +44,29 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
                 cu.warp_any(cu.any_of(large, block.scoring.dropping)), "int32"
             )
 
-        def weigh(kept: Array | None, _: Array) -> None:
-            if hopeful and kept is None:
-                with cu.when(softmax.overflows(scores, factor)):
-                    fresh = block.multiply_alone(visit, 0)
-                    with elements(cores) as cell:
-                        scores[cell] = fresh[cell]
-                    _prepare(block, visit, scores)
-                    search()
-                    softmax.weigh(scores, factor, fused=False)
-            else:
-                softmax.weigh(scores, factor, fused=kept is None)
-                drop(cores, scores, kept)
+        def general() -> None:
+            kept = visit.kept()
+            softmax.weigh(scores, factor, fused=False)
+            drop(cores, scores, kept)
 
-        def add_values(weights: Array) -> None:
-            block.accumulate(softmax.sums, weights, visit, _VALUES)
+        def plain() -> None:
+            if not hopeful:
+                return softmax.weigh(scores, factor, fused=True)
+            with cu.when(softmax.overflows(scores, factor)):
+                fresh = block.multiply_alone(visit, 0)
+                with elements(cores) as cell:
+                    scores[cell] = fresh[cell]
+                _prepare(block, visit, scores)
+                search()
+                softmax.weigh(scores, factor, fused=False)
 
         searches = cu.let(exceptional.value != 0) if hopeful else True
         with cu.when(cu.any_of(searches, block.only_scales == 0, visit.on_edge)):
             _prepare(block, visit, scores)
             with cu.when(searches):
                 search()
-        choose_path(visit, [exceptional.value != 0], lambda: [scores], weigh, add_values)
+        choose_path(cores, exceptional.value != 0, general, plain)
+        block.accumulate(softmax.sums, scores, visit, _VALUES)
     softmax.finish()
 
 
