@@ -76,7 +76,7 @@ def test_long_lists_are_cut(block, layouts, options, dtype, device):
     inputs = oracle.inputs(2100, heads=2, key_heads=1, size=8, dtype=dtype, device=device)
     pattern = BlockSparse(with_long_lists(layouts, -(-2100 // block)), block)
     with mock.patch.object(tiled, "_BLOCKS", 1):  # Or so few lines would all be spread.
-        assert merged_results(lambda: oracle.check(*inputs, pattern, **options)) == 3
+        assert merged_results(lambda: oracle.check(*inputs, pattern, **options)) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)

@@ -21,19 +21,14 @@ from longattn.runtime import _cuda
 #: every GPU, so the bits do not depend on it.
 _BLOCKS = 264
 _FEWEST_COLUMNS = 128  # Of a split.
-#: Only a list that is several times the mean is cut, and only if it could outlast all the rest.
 _MANY_COLUMNS = 2048  # A block with fewer does not keep the GPU waiting for long.
+#: Cuts are so many lists of mean length apart or more, and the slots of all have so many rows.
 _LINES_PER_CUT, _MOST_CUT_ROWS = 4, 2**17
 _WOVEN_ROWS = 2**16  # Twice what the blocks on an H100 hold.
 HOPPER_VARIABLE = "LONGATTN_HOPPER"
 _FEWEST_HOPPER_ROWS = 64  # Of a line. Its products take so many at once.
-_SIDE = (
-    "lists",
-    "indices",
-    "lines",
-    "order",
-    "uneven",
-)  # The tables that differ for queries and keys.
+#: The settings that differ for queries and keys.
+_SIDE = "lists", "indices", "lines", "order", "uneven"
 
 
 def forward(arguments: Arguments) -> None:
