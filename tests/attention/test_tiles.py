@@ -102,6 +102,16 @@ def test_one_late_score_far_above_the_rest(leap, options, dtype, device):
     oracle.check(query, key, value, Window(None, 0), **options)
 
 
+@EITHER_ARITHMETIC
+def test_the_largest_values_under_a_maximum_that_lags(dtype, device):
+    query, key, value = (
+        x.zero_() for x in oracle.inputs(64, 250, size=16, dtype=dtype, device=device)
+    )
+    query[..., 0], key[..., 64:, 0] = 4, 7.5
+    out = longattn.attention(query, key, value.fill_(1e25), Window(None, None))
+    torch.testing.assert_close(out.cpu(), value[:, :, :64].cpu(), rtol=1e-2, atol=0)
+
+
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_enormous_scores_pick_one_key(dtype, device):
     inputs = oracle.inputs(70, heads=1, dtype=dtype, device=device)

@@ -52,9 +52,9 @@ def rounded_product(a: Expr, b: Expr) -> Expr:
 
 
 def for_inputs(dtype: str) -> Any:
-    """Return this arithmetic, for half precision with the hardware's tanh.
+    """Return this arithmetic, for half precision with the hardware's tanh and logarithm.
 
-    Its 11 good bits are as many as a float16 score has.
+    The tanh's 11 good bits are as many as a float16 score has. The logarithm has 22.
     """
     own = vars(sys.modules[__name__])
     rough = {

@@ -146,8 +146,8 @@ class Cores(ABC):
     def copy(self, count: int, places: Places, *pairs: tuple[Array, Rows]) -> None:
         """Start to fill each pair's tile from its rows. No token gives zeros."""
         at_once = self.warps * WARP // self.team
-        grain = cu.let(self.thread & (self.team - 1), "grain")
-        own = cu.let(self.thread >> (self.team.bit_length() - 1), "row")
+        grain = cu.let(cu.mod(self.thread, self.team), "grain")
+        own = cu.let(cu.div(self.thread, self.team), "row")
         firsts = range(0, count, at_once)
         spare = count % at_once  # Threads with no row in the last turn look at the last row.
         sources = [places(cu.minimum(x + own, count - 1) if spare else x + own) for x in firsts]

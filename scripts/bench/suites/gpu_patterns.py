@@ -1,4 +1,7 @@
-"""Other patterns and options on a GPU, in bfloat16 and CUDA graphs."""
+"""Other patterns and options on a GPU, in bfloat16 and CUDA graphs.
+
+Unless a case says otherwise, it has 16,384 tokens and 12 heads of 64.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

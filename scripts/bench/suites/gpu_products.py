@@ -19,7 +19,7 @@ def run(quick: bool) -> Iterator[Figure]:
     length, heads = (512, 1) if quick else (4096, 12)
     inputs = [x.transpose(1, 2) for x in _gpu.random_inputs(*[(1, length, heads, 64)] * 3)]
     chunks = functools.partial(gpu_window.sliding_chunks, length, diagonaled_mm.WINDOW, inputs[0])
-    makers: _gpu.Makers = {OURS: lambda: diagonaled_mm.diagonaled, "sliding chunks": chunks}
+    makers: _gpu.Makers = {OURS: lambda: diagonaled_mm.diagonaled, "torch in chunks": chunks}
     for backward in False, True:
         case = f"`diagonaled_mm`, {length:,} tokens, {peers.pass_name(backward)}"
         yield speedup(case, _gpu.times_of(makers, inputs, backward, True, case))
@@ -34,6 +34,6 @@ def run(quick: bool) -> Iterator[Figure]:
         "dense": _gpu.given(F.linear, weight=dense),
     }
     for rows in 1, side:
-        case = f"{rows} x weight {side}x{side}, block {BLOCK}, density {DENSITY}"
+        case = f"{rows} x weight {side}x{side}, block {BLOCK}, density {DENSITY}, against dense"
         inputs = _gpu.random_inputs((rows, side))
         yield speedup(case, _gpu.times_of(makers, inputs, False, True, case))

@@ -100,8 +100,8 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
     lines, longest = line_sizes(run, first.shape[2], run["dilation"])
     columns = min(run["left"] + run["right"] + CUDA_SPLIT_ROWS, others // run["dilation"])
     slots = _spread(run, len(first) * run["unit_count"] * lines, longest * run["fold"], columns)
-    if not slots and longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(run):
-        run |= {"unit_count": run["unit_count"] * run["fold"], "fold": 1, "bias_kind": SLOPE}
+    if not slots and longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(signature, run):
+        run |= {"unit_count": run["unit_count"] * run["fold"]} | signatures.FIXED_ON_HOPPER
         suffix = _suffix(signatures.HOPPER_SIZES, run) + HOPPER
     elif suffix == "_128" and results == ["out"] and first.dtype is not torch.float32:
         suffix += "_short" * (longest * run["fold"] <= signatures.CUDA_SHORT_ROWS)
@@ -121,7 +121,7 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
 
 
 def _spread(run: Arguments, lines: int, rows: int, columns: int) -> int:
-    """Spread each of a launch's lines, if it would have few blocks. Return the slots needed."""
+    """Set `spread`, if the launch would have few blocks. Return the slots that it needs."""
     spread = min(_BLOCKS // lines, columns // _FEWEST_COLUMNS)
     fewest = 1 if "lines" in run else -(-rows // CUDA_SPLIT_ROWS)  # Of a line's blocks.
     if spread < 2 * fewest or run["suspend"]:
@@ -131,12 +131,12 @@ def _spread(run: Arguments, lines: int, rows: int, columns: int) -> int:
 
 
 def _even_out(run: Arguments, units: int, lines: int, rows: int) -> int:
-    """Weave long lines, and cut uneven lists. Return the slots needed."""
+    """Set `woven` for long lines, and `cuts` for uneven lists. Return the slots that they need."""
     if rows > CUDA_SPLIT_ROWS:
         bunches = -(-units * lines * rows // _WOVEN_ROWS)
         run["woven"] = -(-units * lines // bunches)
     cuts = min(lines // _LINES_PER_CUT, _MOST_CUT_ROWS // (units * max(rows, _FEWEST_HOPPER_ROWS)))
-    run["cuts"] = cuts if cuts > 1 and "uneven" in run else 0
+    run["cuts"] = cuts if cuts > 1 and run.get("uneven") else 0
     return units * run["cuts"] * rows
 
 
@@ -144,14 +144,16 @@ def _suffix(sizes: Sequence[int], run: Arguments) -> str:
     return next((f"_{size}" for size in sizes if size >= widest(run)), "_wide")
 
 
-def _suits_hopper(run: Arguments) -> bool:
+def _suits_hopper(signature: Signature, run: Arguments) -> bool:
+    by_key = signature is signatures.CUDA_TILED_BACKWARD_KEY
+    absent = signatures.NOT_ON_HOPPER_BY_KEY if by_key else signatures.NOT_ON_HOPPER
     return (
         run["query"].dtype is not torch.float32
         and widest(run) <= signatures.HOPPER_SIZES[-1]
         and not run["suspend"]
         and ("bias" not in run or run["bias_kind"] == SLOPE)
-        and ("boxes" not in run or (run["boxes"].shape[3] == 1 and "hulls" not in run))
-        and run.keys().isdisjoint(signatures.NOT_ON_HOPPER)
+        and ("boxes" not in run or run["boxes"].shape[3] == 1)
+        and run.keys().isdisjoint(absent)
         and uses_hopper(run["query"].device)
     )
 

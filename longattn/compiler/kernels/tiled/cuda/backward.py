@@ -128,7 +128,8 @@ class _Gradients:
         joint = multiply() if cores.together > 1 else None
 
         def path(plain: bool) -> None:
-            kept, (scores, grads) = None if plain else self.visit.kept(), joint or multiply()
+            kept = None if plain else self.visit.kept()
+            scores, grads = joint or multiply()
             if kept is None:
                 self._plain(scores, grads)
             else:

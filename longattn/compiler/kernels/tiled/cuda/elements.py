@@ -6,7 +6,6 @@ from typing import Any
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Cores
-from longattn.compiler.kernels.tiled.cuda.visit import bit_of
 
 #: Up to this size of score, `scalars.fused_exp` is accurate enough for a 16-bit weight.
 MODERATE = 256.0
@@ -40,6 +39,5 @@ def immoderate(count: int, score: Callable[[Expr], Expr]) -> Expr:
 def drop(cores: Cores, values: Array, kept: Array) -> None:
     """Zero what dropout drops. Behind a branch, weights would stay in registers twice over."""
     with elements(cores) as (r, c):
-        word, place = bit_of(cores, r, c)
-        bit = kept[word] & (cu.const(1, "uint32") << place)
+        bit = kept[r] & (cu.const(1, "uint32") << cu.cast(c, "uint32"))
         values[r, c] = cu.select(bit != cu.const(0, "uint32"), values[r, c], 0)

@@ -20,7 +20,7 @@ from longattn.compiler.kernels.tiled.cuda.visit import Visit
 
 #: Rescaling waits until a score passes the maximum by this much. float16 holds e ** 11.
 _SLACK = 4.0
-#: Without that search, a thread's weights of one row of a tile may add up to this.
+#: Where no maximum is sought, a thread's weights in one row of a tile may add up to this.
 _HEAVIEST = 2.0**15
 _VALUES = 1  # After the keys.
 
@@ -52,7 +52,7 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
         def plain() -> None:
             if not hopeful:
                 return softmax.weigh(scores, factor, fused=True)
-            with cu.when(softmax.overflows(scores, factor)):
+            with cu.when(cu.negate(softmax.try_to_weigh(scores, factor))):
                 fresh = block.multiply_alone(visit, 0)
                 with elements(cores) as cell:
                     scores[cell] = fresh[cell]
@@ -119,18 +119,18 @@ class _OnlineSoftmax:
             with cu.unrolled(cores.size // cores.lanes) as d:
                 self.sums[r, d] *= decay
 
-    def overflows(self, scores: Array, factor: Expr) -> Expr:
-        """Weigh against the maxima so far. If that fails in any lane, only the scores are lost."""
+    def try_to_weigh(self, scores: Array, factor: Expr) -> Expr:
+        """`weigh` below old maxima. Return whether they served: if not, the scores are lost."""
         cores = self._cores
         parts = cu.registers((cores.thread_rows,), "float32", -0.0, "parts")
         with elements(cores) as (r, c):
             scores[r, c] = scalars.fused_exp(scores[r, c], factor, self.top[r])
             parts[r] += scores[r, c]
         light = cu.all_of(*(parts[r] <= _HEAVIEST for r in range(cores.thread_rows)))
-        failed = cu.warp_any(cu.negate(light))
-        with cu.when(cu.negate(failed)), cu.unrolled(cores.thread_rows) as r:
+        served = cu.negate(cu.warp_any(cu.negate(light)))
+        with cu.when(served), cu.unrolled(cores.thread_rows) as r:
             self._total[r] += parts[r]
-        return failed
+        return served
 
     def weigh(self, scores: Array, factor: Expr, fused: bool) -> None:
         cores = self._cores

@@ -23,7 +23,11 @@ from longattn.compiler.kernels.tiled.lines import Line, Lines
 
 @dataclass(frozen=True)
 class Share:
-    """One line of one unit of heads. These blocks have `taken` of its splits."""
+    """One line of one unit of heads, and the `taken` of its splits that these blocks have.
+
+    That is all of them, or one for a cut. It is none for a cut that is spare, or for a cut line's
+    own blocks.
+    """
 
     batch: Expr
     head: Expr  # The unit's first.
@@ -58,14 +62,14 @@ class Grid:
         """Start the device code. Return a block's share, its number in that, and the thread."""
         a, lines, per_line = self._a, self._lines, as_index(per_line)
         units = a.batch * a.unit_count
-        cuts, whole = units * a.cuts, units * lines.count
+        all_cuts, whole = units * a.cuts, units * lines.count
         if hasattr(a, "slots"):
             slots = cu.select(a.spread > 1, whole * a.spread * self.split_rows, 0)
-            fits = slots + cuts * self.most_rows <= a.slots
+            fits = slots + all_cuts * self.most_rows <= a.slots
             self._kernel.require(fits, "split_sums has too few slots")
-        count = cu.let(cuts + (cu.select(a.cuts > 0, 0, whole) if merging else whole))
+        count = cu.let(all_cuts + (cu.select(a.cuts > 0, 0, whole) if merging else whole))
         blocks = cu.ceil_div(count, a.woven) * a.woven * per_line
-        count, cuts = as_index(count), as_index(cuts)
+        count, all_cuts = as_index(count), as_index(all_cuts)
         divisors = *divisors, per_line, a.woven, a.unit_count, lines.count, a.dilation, a.fold
         block, thread = self._kernel.launch(blocks, threads, resident, divisors)
         # Neighbouring blocks take neighbouring tiles, and so meet the same columns in the cache.
@@ -73,23 +77,23 @@ class Grid:
         number = cu.let(bunch * a.woven + member, "number")
         self._kernel.leave_unless(number < count)
 
-        is_cut = cu.let(number < cuts)  # These come first, as they are long.
-        unit, place = map(cu.Variable, cu.unravel(cu.maximum(number - cuts, 0), lines.count))
+        # The cuts of all units come first, as they are long. A place is a unit's cut, or its line.
+        is_cut = cu.let(number < all_cuts)
+        unit, place = map(cu.Variable, cu.unravel(cu.maximum(number - all_cuts, 0), lines.count))
         with cu.when(is_cut):
             unit.value, place.value = cu.unravel(number, a.cuts)
         batch, head = cu.unravel(unit.value, a.unit_count)
-        head = cu.let(a.first_head + head * a.fold, "head")
-        starts = 1, 0, 1, number * a.spread * self.split_rows
-        splits, first_split, taken, first_slot = (cu.Variable(x, "int32") for x in starts)
+        head, at = cu.let(a.first_head + head * a.fold, "head"), cu.let(place.value, "place")
+        starts = at, 1, 0, 1, number * a.spread * self.split_rows
+        which, splits, first_split, taken, first_slot = (cu.Variable(x, "int32") for x in starts)
         with cu.when(a.cuts > 0):
-            cut = cu.let(place.value)
-            place.value, first, end = self._cuts_of(batch, head, cut, is_cut, thread & (WARP - 1))
+            which.value, first, end = self._cuts_of(batch, head, at, is_cut, thread & (WARP - 1))
             splits.value, long = cu.maximum(end - first, 1), cu.let(end - first > 1)
-            first_split.value = cu.select(is_cut, cut - first, 0)
-            works = cu.select(is_cut, cu.all_of(long, cut < end), cu.negate(long))
-            taken.value = cu.cast(works, "int32")
+            first_split.value = cu.select(is_cut, at - first, 0)
+            works = cu.select(is_cut, cu.all_of(long, at < end), cu.negate(long))
+            taken.value = cu.select(works, 1, 0)
             first_slot.value = (unit.value * a.cuts + first) * self.most_rows
-        line = lines.line(batch, cu.let(place.value))
+        line = lines.line(batch, cu.let(which.value))
         rows = cu.let(line.count * a.fold, "rows")
         with cu.when(a.spread > 1):
             wanted = cu.div(a.spread, cu.maximum(cu.ceil_div(rows, CUDA_SPLIT_ROWS), 1))
@@ -100,7 +104,10 @@ class Grid:
     def _cuts_of(
         self, batch: Expr, head: Expr, place: Expr, is_cut: Expr, lane: Expr
     ) -> tuple[Expr, ...]:
-        """Return the line of a place, which may count cuts, and the range of that line's cuts."""
+        """Return a place's line, and the range of that line's cuts.
+
+        Of the query heads that a key head sums over, the first decides how all are split.
+        """
         a, last = self._a, self._lines.count - 1
         lists = a.lists.at(batch, cu.div(head * a.lists.shape[1], self._heads))
         start, line = cu.let(lists[0, 0]), cu.Variable(cu.select(is_cut, 0, place))

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from longattn._spec.signatures.attention import FIXED_ON_HOPPER, NOT_ON_HOPPER
+from longattn._spec.signatures.attention import FIXED_ON_HOPPER, NOT_ON_HOPPER, NOT_ON_HOPPER_BY_KEY
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
@@ -90,7 +90,7 @@ class ThreadBlock:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
         kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
         if hopper:
-            a.specialise([*NOT_ON_HOPPER, *["boxes"] * owns_keys], FIXED_ON_HOPPER)
+            a.specialise(NOT_ON_HOPPER_BY_KEY if owns_keys else NOT_ON_HOPPER, FIXED_ON_HOPPER)
             kind = WarpgroupCores
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         rewritten = cu.any_of(self.scoring.capped, self.scoring.biased, a.scale <= 0)

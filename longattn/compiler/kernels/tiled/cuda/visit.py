@@ -9,18 +9,12 @@ from longattn._spec.signatures.attention import SLOPE
 from longattn.compiler import ir
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
-from longattn.compiler.isa.warp_cores import Cores, Place
+from longattn.compiler.isa.warp_cores import Place
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
 from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of, slope_factor
 
 POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
 Products = Callable[[], list[Array]]  # Multiplies a tile by each of the block's own tensors.
-
-
-def bit_of(cores: Cores, r: Expr, c: Expr) -> tuple[Expr, Expr]:
-    """Return an element's word and place in that. A word for each row would make tiles spill."""
-    number = r * cores.thread_columns + c
-    return number >> 5, cu.cast(number & 31, "uint32")
 
 
 @dataclass(frozen=True)
@@ -96,17 +90,15 @@ class Visit:
             Bias(self.rows.side.scoring, query).reading(add)
 
     def kept(self) -> Array:
-        """Return a bit for each of a thread's elements, at `bit_of`: whether dropout keeps it."""
+        """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""
         cores = self.rows.cores
-        words = -(-cores.thread_rows * cores.thread_columns // 32)
-        bits = cu.registers((words,), "uint32", 2**32 - 1, "kept")
+        bits = cu.registers((cores.thread_rows,), "uint32", 2**32 - 1, "kept")
         with cu.when(self.dropout.active), cu.unrolled(cores.thread_rows) as r:
             own = cu.let(self.rows.hash(r))
             with cu.unrolled(cores.thread_columns) as c:
                 other = cu.cast(self.columns[HASH, cores.column(c)], "uint32")
                 dropped = cu.cast(cu.negate(self.dropout.keeps(own, other)), "uint32")
-                word, bit = bit_of(cores, r, c)
-                bits[word] ^= dropped << bit
+                bits[r] ^= dropped << cu.cast(c, "uint32")
         return bits
 
     @contextlib.contextmanager
