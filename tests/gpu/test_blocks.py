@@ -68,7 +68,7 @@ def with_long_lists(heads, blocks):
         (64, 1, {}),
         (24, 2, {"sinks": torch.ones(2), "key_mask": torch.arange(2100)[None] % 5 > 0}),
         (72, 2, {"global_mask": torch.arange(2100)[None] == 700, "dropout_p": 0.25}),
-        (136, 1, {"segment_ids": torch.arange(2100)[None] // 1500}),
+        (80, 1, {"segment_ids": torch.arange(2100)[None] // 1500}),
     ],
     ids=["plain", "sinks and padding", "global tokens and dropout", "documents"],
 )
