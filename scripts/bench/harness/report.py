@@ -27,9 +27,9 @@ def hardware(records: dict[str, Record]) -> str:
     machines = defaultdict(list)
     for name, record in records.items():
         machines[record.hardware].append(f"`{name}`")
-    if len(machines) == 1:
-        return f"Measured on {next(iter(machines))}."
-    return "\n".join(f"- {', '.join(names)}: {machine}." for machine, names in machines.items())
+    usual, *others = sorted(machines, key=lambda machine: -len(machines[machine]))
+    exceptions = (f"{', '.join(machines[machine])}: on {machine}." for machine in others)
+    return "\n".join([f"Measured on {usual}.", *exceptions])
 
 
 def summary(records: dict[str, Record], suites: list[str]) -> str:
