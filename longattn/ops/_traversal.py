@@ -17,16 +17,8 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
 }
-PATTERN_TABLES = {
-    *HEAD_TABLES,
-    "indices",
-    "row_keys",
-    "uneven",
-    "lines",
-    "order",
-    "cells",
-    "by_key",
-}
+_OF_LISTS = "indices", "row_keys", "uneven", "lines", "order"
+PATTERN_TABLES = {*HEAD_TABLES, *_OF_LISTS, "cells", "by_key"}
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 #: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.

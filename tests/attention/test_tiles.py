@@ -95,10 +95,8 @@ def test_one_late_score_far_above_the_rest(leap, options, dtype, device):
     query, key, value = oracle.inputs(200, heads=1, size=16, dtype=dtype, device=device)
     query[..., :2], key[..., :2] = 0, 0
     for axis, (row, column) in enumerate([(150, 90), (187, 186)]):
-        query[..., row, axis], key[..., column, axis] = (
-            4,
-            math.copysign(leap, options.get("scale", 1)),
-        )
+        query[..., row, axis] = 4
+        key[..., column, axis] = math.copysign(leap, options.get("scale", 1))
     oracle.check(query, key, value, Window(None, 0), **options)
 
 

@@ -14,11 +14,16 @@ pytestmark = pytest.mark.emulated
 MULTIPROCESSORS = 132
 
 
-def blocks_at_work(call):
-    """Return each tiled launch's blocks, if every line is as short as one tile."""
+def launches(call, kind):
+    """Return the arguments of each launch of a kernel with `kind` in its name."""
     with mock.patch.object(tiled, "launch", wraps=tiled.launch) as launch:
         call()
-    runs = [x.args[2] for x in launch.call_args_list if "ward" in x.args[0].name]
+    return [x.args[2] for x in launch.call_args_list if kind in x.args[0].name]
+
+
+def blocks_at_work(call):
+    """Return each tiled launch's blocks, if every line is as short as one tile."""
+    runs = launches(call, "ward")
     return [len(run["query"]) * run["unit_count"] * run["spread"] for run in runs]
 
 
@@ -47,10 +52,8 @@ def test_any_number_of_global_tokens(counts, dtype, device):
 
 def merged_results(call):
     """Return how many results had splits. In `oracle.check`, slots that nobody writes hold NaN."""
-    with mock.patch.object(tiled, "launch", wraps=tiled.launch) as launch:
-        call()
-    runs = [x.args[2] for x in launch.call_args_list if x.args[2].get("cuts")]
-    return sum(bool(run["split_sums"].isfinite().any()) for run in runs if "result" in run)
+    runs = launches(call, "merge")
+    return sum(bool(run["split_sums"].isfinite().any()) for run in runs if run["cuts"])
 
 
 def with_long_lists(heads, blocks):
@@ -82,10 +85,8 @@ def test_long_lists_are_cut(block, layouts, options, dtype, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
 def test_a_block_that_all_queries_select_is_cut(dtype, device):
     inputs = oracle.inputs(2048, batch=2, heads=1, size=8, dtype=dtype, device=device)
-    table = torch.stack(
-        [torch.arange(32).expand(2, 32), torch.tensor([[0], [20]]).expand(2, 32)], 2
-    )
-    pattern = Select(table[:, None], (64, 64))
+    table = torch.tensor([[[[own, shared] for own in range(32)]] for shared in (0, 20)])
+    pattern = Select(table, (64, 64))
     with mock.patch.object(tiled, "_BLOCKS", 1):
         assert merged_results(lambda: oracle.check(*inputs, pattern)) == 2
 

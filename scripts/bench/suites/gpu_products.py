@@ -10,6 +10,7 @@ from harness import OURS, Figure, speedup
 
 import longattn
 from suites import _gpu, diagonaled_mm, gpu_window
+from suites.block_sparse_linear import pruned_weight
 
 DEVICE = "cuda"
 BLOCK, DENSITY = 32, 0.1
@@ -25,8 +26,7 @@ def run(quick: bool) -> Iterator[Figure]:
         yield speedup(case, _gpu.times_of(makers, inputs, backward, True, case))
 
     side = 128 if quick else 4096
-    live = torch.rand(side // BLOCK, side // BLOCK) < DENSITY
-    dense = torch.randn(side, side) * torch.kron(live, torch.ones(BLOCK, BLOCK))
+    dense = pruned_weight((side, side), BLOCK, DENSITY)
     weights = dense.to_sparse_bsr((BLOCK, BLOCK)), dense
     sparse, dense = (x.to(DEVICE, torch.bfloat16) for x in weights)
     makers = {

@@ -40,9 +40,8 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
         def search() -> None:
             softmax.raise_maximum(scores, factor)
             large = immoderate(cores.thread_rows, lambda r: softmax.top[r])
-            exceptional.value = cu.cast(
-                cu.warp_any(cu.any_of(large, block.scoring.dropping)), "int32"
-            )
+            unsuited = cu.any_of(large, block.scoring.dropping)
+            exceptional.value = cu.cast(cu.warp_any(unsuited), "int32")
 
         def general() -> None:
             kept = visit.kept()
@@ -53,7 +52,7 @@ def generate(kernel: cu.Definition, a: Declared, size: int, **tile: Any) -> None
             if not hopeful:
                 return softmax.weigh(scores, factor, fused=True)
             with cu.when(cu.negate(softmax.try_to_weigh(scores, factor))):
-                fresh = block.multiply_alone(visit, 0)
+                fresh = block.multiply_alone(visit)
                 with elements(cores) as cell:
                     scores[cell] = fresh[cell]
                 _prepare(block, visit, scores)

@@ -182,10 +182,10 @@ class ThreadBlock:
         own, other = (self._sources(x, head)[n] for x in (self._owns_keys, not self._owns_keys))
         return lambda visit: self.cores.multiply_in_place(own, self.rows.place, other, visit.place)
 
-    def multiply_alone(self, visit: Visit, n: int) -> Array:
-        """Repeat the product with the own tensor `n`, in a branch that other warps may skip."""
+    def multiply_alone(self, visit: Visit) -> Array:
+        """Repeat the product of queries and keys, in a branch that other warps may skip."""
         assert isinstance(self.cores, WarpgroupCores)
-        return self.cores.multiply_alone(self._own_tiles[n], visit.tiles[n])
+        return self.cores.multiply_alone(self._own_tiles[0], visit.tiles[0])
 
     def accumulate(self, sums: Array, weights: Array, visit: Visit, n: int) -> None:
         """Add up the block's columns of the other side's tensor `n`."""
