@@ -64,7 +64,7 @@ def dense_sdpa(length: int, window: int, like: Tensor) -> Attention:
     if window >= length - 1:  # Every key is visible, and SDPA is faster with no mask.
         return F.scaled_dot_product_attention
     positions = torch.arange(length, device=like.device)
-    mask = _additive(in_window(positions[:, None], positions, window), like)
+    mask = _additive(_in_window(positions[:, None], positions, window), like)
     return functools.partial(F.scaled_dot_product_attention, attn_mask=mask)
 
 
@@ -74,7 +74,7 @@ def chunked_sdpa(length: int, window: int, like: Tensor, block: int) -> Attentio
     starts = torch.arange(0, length, block, device=like.device)[:, None, None]
     queries = starts + torch.arange(block, device=like.device)[:, None]
     keys = starts - window + torch.arange(span, device=like.device)
-    mask = _additive(in_window(queries, keys, window) & (keys >= 0) & (keys < length), like)[None]
+    mask = _additive(_in_window(queries, keys, window) & (keys >= 0) & (keys < length), like)[None]
 
     def spans(tensor: Tensor) -> Tensor:
         return F.pad(tensor.flatten(0, 1), (0, 0, window, window)).unfold(1, span, block).mT
@@ -113,7 +113,7 @@ def flex(length: int, window: int, like: Tensor, block: int, **options: Any) -> 
         *listed(partial),
         *listed(full),
         BLOCK_SIZE=block,
-        mask_mod=lambda batch, head, query, key: in_window(query, key, window),
+        mask_mod=lambda batch, head, query, key: _in_window(query, key, window),
     )
     return compiled_flex(mask, **options)
 
@@ -135,7 +135,7 @@ def sliding_chunks(window: int) -> Attention:
     return attention
 
 
-def in_window(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+def _in_window(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     return (keys >= queries - window) & (keys <= queries + window)
 
 

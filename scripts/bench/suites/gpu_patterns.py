@@ -21,7 +21,7 @@ from suites._gpu import FLEX, given
 
 DEVICE = "cuda"
 REACH = 256
-WINDOW, near = longattn.Window(REACH, REACH), functools.partial(peers.in_window, window=REACH)
+WINDOW = longattn.Window(REACH, REACH)
 BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention 2": SDPBackend.FLASH_ATTENTION}
 
 #: A name, our call's keywords, the peers, and the inputs.
@@ -101,6 +101,11 @@ def longformer(quick: bool) -> Case:
     options = {"pattern": WINDOW, "global_mask": torch.arange(length, device=DEVICE)[None] == 0}
     others = flex(lambda i, j: near(i, j) | (i == 0) | (j == 0), length)
     return f"Window {REACH} with a global token", options, others, inputs
+
+
+def near(query: Tensor, key: Tensor) -> Tensor:
+    """With two comparisons, as in `peers`, FlexAttention takes up to 5% longer in these cases."""
+    return (query - key).abs() <= REACH
 
 
 def long_inputs(quick: bool) -> tuple[int, list[Tensor]]:
