@@ -2,14 +2,9 @@
 
 import zlib
 
-from longattn._spec.signatures import Signature, attention, products
+from longattn._spec.signatures import attention, listed, products
 
 #: Raised whenever an entry point of the thread shim, or the meaning of an argument, changes.
 _REVISION = 1
-_TABLES = [
-    (signature.name, signature.arguments)
-    for family in (attention, products)
-    for signature in vars(family).values()
-    if isinstance(signature, Signature)
-]
+_TABLES = [(each.name, each.arguments) for each in (*listed(attention), *listed(products))]
 ABI = zlib.crc32(repr((_REVISION, _TABLES)).encode())

@@ -11,17 +11,21 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from longattn._spec.dropout import DROPOUT_STREAM
+from longattn._spec.signatures import attention, listed
 from longattn.ops._backends.interface import HEAD_TABLES
 from longattn.ops._backends.launch import Arguments
 
 #: A parcel's gradient has so many float32 cells, if a parcel can be that small.
 MOST_CELLS = 2**24
 _WORD = 2**32 - 1
-_BY_HEAD = {
-    *("query", "key", "value", "grad_query", "grad_key", "grad_value"),
-    *("out", "lse", "grad_out", "grad_lse", "bias", "half_bias", *HEAD_TABLES),
+#: The tensors of the backward kernels, with the names of their axes.
+_AXES = {
+    argument.name: argument.shape
+    for signature in listed(attention)
+    if any(argument.name == "grad_out" for argument in signature.arguments)
+    for argument in signature.arguments
+    if argument.shape
 }
-_BY_ITEM = {"key_mask", "query_segments", "key_segments", "positions", "lines"}
 
 
 def parcels(arguments: Arguments, cells: int) -> Iterator[tuple[slice, slice, Arguments]]:
@@ -44,23 +48,23 @@ def parcels(arguments: Arguments, cells: int) -> Iterator[tuple[slice, slice, Ar
 
 
 def _cut(arguments: Arguments, items: slice, own: slice, heads: int) -> Arguments:
-    def of_heads(count: int) -> slice:
-        return slice(own.start * count // heads, -(-own.stop * count // heads))
+    def along(axis: str | int, count: int) -> slice:
+        if str(axis).endswith("heads"):
+            return slice(own.start * count // heads, -(-own.stop * count // heads))
+        return items if axis == "batch" else slice(None)
 
     parcel = arguments.copy()
     for name, value in arguments.items():
-        if name in _BY_HEAD:
-            parcel[name] = value[items, of_heads(value.shape[1])]
-        elif name in _BY_ITEM:
-            parcel[name] = value[items]
-        elif name in ("dilation", "cells"):
-            parcel[name] = value[of_heads(len(value))]
+        if name == "dilation":
+            parcel[name] = value[along("heads", len(value))]
         elif name == "by_key":
             parcel[name] = lambda whole=value: _cut(whole(), items, own, heads)
         elif name == "globals":
             parcel[name] = value[0][items], *(side.of_items(items) for side in value[1:])
         elif name == "seed":
             parcel[name] = _advanced(value, items.start * heads + own.start)
+        elif name in _AXES:
+            parcel[name] = value[tuple(map(along, _AXES[name], value.shape))]
     return parcel
 
 

@@ -6,6 +6,7 @@ same one, and the ABI number is a digest of them all. Adding an argument is one 
 
 import operator
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 #: In place of a dtype: the one that the kernel is named for.
@@ -17,7 +18,10 @@ GRAIN_BYTES = 16
 
 
 class Argument(NamedTuple):
-    """A scalar, or a tensor if it has a shape. A call fails unless equally named sizes agree."""
+    """A scalar, or a tensor if it has a shape. A call fails unless equally named sizes agree.
+
+    Launch code cuts a call along the sizes that are named "batch", or end in "heads".
+    """
 
     name: str
     dtype: str = INDEX
@@ -42,3 +46,8 @@ class Signature:
         self.pack: Callable[[Mapping[str, Any]], tuple[Any, ...]] = operator.itemgetter(
             *(argument.name for argument in arguments)
         )
+
+
+def listed(family: ModuleType) -> list[Signature]:
+    """Return the signatures of one of the modules beside this."""
+    return [each for each in vars(family).values() if isinstance(each, Signature)]
