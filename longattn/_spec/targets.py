@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 
 #: The target of the library that holds the CUDA kernels. The others are in `CPU_TARGETS`.
 CUDA = "cuda"
-#: A CUDA kernel whose name ends in this is compiled for Hopper alone, and may use its instructions.
-HOPPER = "_sm_90a"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from support import oracle
 
 import longattn
 from longattn import BlockSparse, Window
-from longattn._spec.signatures.attention import CUDA_TILED_SIZES, HOPPER_SIZES
+from longattn._spec.generations import HOPPER
+from longattn._spec.signatures.attention import CUDA_TILED_SIZES
 
 pytestmark = pytest.mark.emulated
 #: float16 and bfloat16 share a generator, so one of them stands for both where that is the point.
@@ -47,7 +48,7 @@ def test_padded_heads_with_every_option(queries, sizes, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", HOPPER_SIZES)
+@pytest.mark.parametrize("size", HOPPER.tiles)
 def test_a_walk_that_laps_its_ring_of_descriptions(size, dtype, device):
     """Late tiles differ from the early ones whose places they take."""
     query, key, value = oracle.inputs(780, key_heads=1, size=size, dtype=dtype, device=device)

@@ -5,7 +5,9 @@ import torch
 from support import oracle
 
 import longattn
-from longattn import BlockSparse, Graph, Window
+from longattn import BlockSparse, Graph, Window, runtime
+from longattn._spec.generations import GENERATIONS, HOPPER
+from longattn.ops._backends.cpu import tiled as cpu_tiled
 from longattn.ops._backends.cuda import _tensors, tiled
 from longattn.runtime import _cuda
 
@@ -32,24 +34,37 @@ def test_no_value_is_read_back(pattern, device, no_waiting):
 @pytest.mark.parametrize(
     ("value", "capability", "used"),
     [
-        ("1", (9, 0), True),
-        ("0", (9, 0), False),
-        ("", (9, 0), True),
-        ("", (8, 0), False),
-        ("1", (8, 9), False),
-        ("1", (10, 0), False),
+        ("1", (9, 0), HOPPER),
+        ("0", (9, 0), None),
+        ("", (9, 0), HOPPER),
+        ("", (8, 0), None),
+        ("1", (8, 9), None),
+        ("1", (10, 0), None),
     ],
 )
 def test_hoppers_kernels_serve_that_card_unless_refused(value, capability, used, monkeypatch):
     monkeypatch.setenv("LONGATTN_HOPPER", value)
     monkeypatch.setattr(_cuda, "probe", lambda index: _cuda.Gpu(index, capability=capability))
-    assert tiled.uses_hopper.__wrapped__(torch.device("cuda", 0)) == used
+    assert tiled.generation.__wrapped__(torch.device("cuda", 0)) == used
 
 
 def test_a_bad_request_for_them_is_refused(monkeypatch):
     monkeypatch.setenv("LONGATTN_HOPPER", "yes")
     with pytest.raises(ValueError, match="LONGATTN_HOPPER must be 0 or 1, got 'yes'"):
-        tiled.uses_hopper.__wrapped__(torch.device("cuda", 0))
+        tiled.generation.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("size", "suffix"), [(24, "32_sm_120a"), (40, "64")])
+def test_a_new_generation_serves_its_card_with_the_sizes_it_has(size, suffix, monkeypatch):
+    new, names = HOPPER._replace(capability=(12, 0), tiles={32: ()}), []
+    monkeypatch.setitem(GENERATIONS, new.architecture, new)
+    monkeypatch.setattr(_cuda, "probe", lambda index: _cuda.Gpu(index, capability=(12, 0)))
+    monkeypatch.setattr(tiled, "generation", tiled.generation.__wrapped__)
+    monkeypatch.setattr(cpu_tiled, "forward", tiled.forward)
+    monkeypatch.setattr(Window, "_plans", {})
+    monkeypatch.setattr(runtime, "kernel", lambda name, _: lambda *_: names.append(name))
+    longattn.attention(*oracle.inputs(100, size=size, dtype=torch.bfloat16), Window(4, 4))
+    assert names == [f"tiled_forward_bfloat16_{suffix}"]
 
 
 def test_aligned_rows_are_not_copied():

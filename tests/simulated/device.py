@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from longattn import runtime
+from longattn._spec.generations import HOPPER
 from longattn._spec.targets import CUDA
 from longattn.compiler import simulator
 from longattn.compiler.build.cache import Cache, make_key
@@ -52,7 +53,7 @@ def install():
 
     stand_in = replay.stand_in
     replay.stand_in = lambda absent: absent if _is_ours(absent.device) else stand_in(absent)
-    runtime.kernel, tiled.uses_hopper = kernel, lambda device: True
+    runtime.kernel, tiled.generation = kernel, lambda device: HOPPER
     _backends.launcher = lambda device, *rest: choose(_as_cuda(device), *rest)
 
 

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from longattn import runtime
-from longattn._spec.targets import CUDA, HOPPER
+from longattn._spec.generations import architecture_of
+from longattn._spec.targets import CUDA
 from longattn.ops._backends.cuda import tiled
 from longattn.runtime import _loader
 
@@ -61,7 +62,7 @@ class DeviceRun:
     @pytest.fixture(autouse=True)
     def generation(self, request, monkeypatch):
         if getattr(request, "param", None) == "any":
-            monkeypatch.setattr(tiled, "uses_hopper", lambda device: False)
+            monkeypatch.setattr(tiled, "generation", lambda device: None)
 
     def pytest_collection_modifyitems(self, config, items):
         def takes_the_device(item):
@@ -118,8 +119,9 @@ def keep(config, items, wanted):
 
 def built_kernels():
     library = _loader.find_library(_loader.read_manifest(_loader.kernel_folder()), CUDA)
-    hopper = tiled.uses_hopper(torch.device("cuda", 0))
-    return {name for name in (library.kernels if library else ()) if hopper or HOPPER not in name}
+    own = tiled.generation(torch.device("cuda", 0))
+    usable = "", own and own.architecture
+    return {x for x in (library.kernels if library else ()) if architecture_of(x) in usable}
 
 
 def _narrowing(config, tests):

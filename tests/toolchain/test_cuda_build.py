@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from longattn._spec.generations import HOPPER
 from longattn._spec.kernel import Kernel
-from longattn._spec.targets import HOPPER
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import Cache
 from longattn.compiler.build.cuda import audit, link, nvcc, stub, target
@@ -90,9 +90,9 @@ def test_half_precision_attention_without_tensor_cores_fails(code, cuda):
 
 
 def test_a_kernel_for_hopper_has_its_code_alone_and_must_use_its_products(cuda):
-    name = f"tiled_forward_bfloat16_64{HOPPER}"
+    name = f"tiled_forward_bfloat16_64_{HOPPER.architecture}"
     source = source_of(Kernel(name, f"{SAMPLES}:row_sums", {"dtype": "bfloat16"}))
-    code = nvcc.compile_object(source, cuda, name)
+    code = nvcc.compile_object(source, cuda, HOPPER.architecture)
     listing = audit.dump("-res-usage", code, cuda.toolkit)
     assert [target for target, _ in audit.sections(listing, "elf")] == ["sm_90a"]
     with pytest.raises(BuildError, match="no HGMMA instruction for sm_90a"):

@@ -11,11 +11,6 @@ MARK_SHIFT = 5  # Key `j` is bit `j % 32` of word `j >> MARK_SHIFT` in a row of 
 BIAS_MARGIN = 16
 #: The tiled CUDA kernels pad a head to the next of these sizes. Past them, the wide ones serve.
 CUDA_TILED_SIZES = (32, 64, 96, 128, 256)
-#: The sizes of the half-precision tiled kernels for Hopper, and the tensors that they do not take.
-HOPPER_SIZES = (64, 128, 256)
-NOT_ON_HOPPER = "positions", "half_bias", "cells", "marks", "lines"
-NOT_ON_HOPPER_BY_KEY = *NOT_ON_HOPPER, "boxes"  # For the keys' gradients.
-FIXED_ON_HOPPER = {"fold": 1, "spread": 1, "suspend": 0, "laps": 1, "bias_kind": SLOPE}
 #: On CUDA, so many of a line's rows count as one block's when its columns are split.
 CUDA_SPLIT_ROWS = 128
 #: Lines with no more rows have a forward kernel of their own, for halves and heads of 128.

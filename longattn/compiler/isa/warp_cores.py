@@ -235,6 +235,14 @@ class TensorCores(Cores):
 
         return multiply
 
+    def multiply_alone(self, own: Array, visited: Array) -> Array:
+        """Return `own @ visited.T` with no help from other warps: slowly, and in few registers."""
+        scores, left = self._scores(), cu.registers((1, 4), "uint32", name="a")
+        with cu.loop(0, self.size // 16, unroll=1) as step:
+            self._load_own(left, own, step)
+            self._add_step(scores, left, visited, step)
+        return scores
+
     def multiply_in_place(self, own: Rows, rows: Places, visited: Rows, columns: Places) -> Array:
         # A dot product may take a row's elements in any order. A thread's grain serves two steps.
         scores, slabs = self._scores(), self.thread_rows // 2

@@ -6,6 +6,7 @@ row of atoms: 8 rows of 128 bytes, in which the hardware expects the grains to b
 
 from collections.abc import Callable
 
+from longattn._spec.generations import HOPPER
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import TensorCores
@@ -14,7 +15,7 @@ _ATOM_ROWS, _ATOM_COLUMNS = 8, 64
 _ATOM = _ATOM_ROWS * _ATOM_COLUMNS
 _GROUP_ROWS = 64
 _SWIZZLE_OF_128_BYTES = 1 << 62
-_MULTIPROCESSOR_BYTES, _RESERVED_BYTES = 228 * 1024, 1024  # Shared memory; each block costs more.
+_RESERVED_BYTES = 1024  # Of shared memory, for each block.
 
 
 class WarpgroupCores(TensorCores):
@@ -34,7 +35,7 @@ class WarpgroupCores(TensorCores):
 
     @staticmethod
     def shared_bytes(resident: int) -> int:
-        return _MULTIPROCESSOR_BYTES // resident - _RESERVED_BYTES
+        return (HOPPER.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
 
     def offset(self, row: Expr, grain: Expr, first: Expr = 0) -> Expr:
         near, line = first & 7, row & (_ATOM_ROWS - 1)
@@ -57,14 +58,6 @@ class WarpgroupCores(TensorCores):
             return self._commit(scores)
 
         return multiply
-
-    def multiply_alone(self, own: Array, visited: Array) -> Array:
-        """Return `own @ visited.T` with no help from other warps: slowly, and in few registers."""
-        scores, left = self._scores(), cu.registers((1, 4), "uint32", name="a")
-        with cu.loop(0, self.size // 16, unroll=1) as step:
-            self._load_own(left, own, step)
-            self._add_step(scores, left, visited, step)
-        return scores
 
     def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
         steps, right = self.columns // 16, self._descriptor(visited)

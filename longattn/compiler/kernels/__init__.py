@@ -16,7 +16,7 @@ def family(
     space: Mapping[str, Sequence[int]],
     dtypes: Sequence[str] = ATTENTION_DTYPES,
     suffix: str = "",
-    **options: int,
+    **options: int | str,
 ) -> list[Kernel]:
     """Return a kernel for each dtype. `generator` is "module:function" within this package."""
     path = f"{__name__}.{generator}"

@@ -1,8 +1,8 @@
 """Every CUDA kernel that the wheel holds. Importing this needs no TVM."""
 
+from longattn._spec.generations import GENERATIONS
 from longattn._spec.kernel import Kernel
 from longattn._spec.signatures import attention, products
-from longattn._spec.targets import HOPPER
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
 
 # By padded head size, a tile for each of these kernels: its rows, its columns, how many blocks
@@ -24,13 +24,6 @@ _TENSOR_CORE_TILES = {
     128: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
     256: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
 }
-# Hopper's hold no rows. The last number is how many tiles of columns fit in shared memory.
-_HOPPER_FIELDS = ("rows", "columns", "resident", "stages")
-_HOPPER_TILES = {
-    64: ((64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 3, 2)),
-    128: ((128, 64, 2, 2), (64, 64, 2, 2), (64, 64, 2, 2)),
-    256: ((128, 64, 1, 2), (64, 64, 1, 2), (64, 64, 1, 2)),
-}
 _FLOAT32_TILES = {
     32: ((64, 64, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
     64: ((64, 32, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
@@ -42,7 +35,7 @@ _FLOAT32_TILES = {
 
 def kernels() -> list[Kernel]:
     """Return all kernels."""
-    return [*_tiled(), *_tiled_for_hopper(), *_gather(), *_products()]
+    return [*_tiled(), *_tiled_by_generation(), *_gather(), *_products()]
 
 
 def _tiled() -> list[Kernel]:
@@ -71,7 +64,7 @@ def _tiled() -> list[Kernel]:
     return found + family(*_TILED_STEPS[0], tile, space, _HALVES, "_128_short", size=128)
 
 
-def _tiled_for_hopper() -> list[Kernel]:
+def _tiled_by_generation() -> list[Kernel]:
     space = {
         "rows": (64, 128),
         "columns": (32, 64, 128),
@@ -79,10 +72,11 @@ def _tiled_for_hopper() -> list[Kernel]:
         "stages": (2, 3),
     }
     found = []
-    for size in attention.HOPPER_SIZES:
-        for step, values in zip(_TILED_STEPS, _HOPPER_TILES[size], strict=True):
-            tile = dict(zip(_HOPPER_FIELDS, values, strict=True))
-            found += family(*step, tile, space, _HALVES, f"_{size}{HOPPER}", size=size, hopper=1)
+    for name, generation in GENERATIONS.items():
+        for size, tiles in generation.tiles.items():
+            for step, values in zip(_TILED_STEPS, tiles, strict=True):
+                tile, suffix = dict(zip(space, values, strict=True)), f"_{size}_{name}"
+                found += family(*step, tile, space, _HALVES, suffix, size=size, architecture=name)
     return found
 
 

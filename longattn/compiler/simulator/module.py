@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from longattn._spec.generations import GENERATIONS
 from longattn.compiler.simulator import assembler, engine, instructions, ptx
 from longattn.compiler.simulator.errors import Fault
 from longattn.compiler.simulator.memory import Memory, View
@@ -16,8 +17,8 @@ ASCENDING, DESCENDING, SHUFFLED = SCHEDULES = (0, 1, 2)
 INSTRUCTION_LIMIT = 10**9
 
 _MAX_GRID, _MAX_BLOCK, _MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
-#: A block's shared memory on the least card that runs the code: sm_86 and sm_120, or sm_90.
-_SHARED_BYTES, _HOPPER_SHARED_BYTES = 99 * 1024, 227 * 1024
+#: A block's shared memory on sm_86 and sm_120, which have the least.
+_SHARED_BYTES = 99 * 1024
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,8 @@ def _check_sizes(
         threads = min(threads, math.prod(map(int, bound[1].split(","))))
     if math.prod(block) > threads:
         raise refuse(f"a block of this kernel has at most {threads} threads", block)
-    limit = _HOPPER_SHARED_BYTES if program.architecture == 90 else _SHARED_BYTES
+    generation = GENERATIONS.get(f"sm_{program.architecture}a")
+    limit = generation.shared_bytes if generation else _SHARED_BYTES
     if shared_bytes > limit:
         raise refuse(
             f"some cards give a block {limit:,} bytes of shared memory", f"{shared_bytes:,}"

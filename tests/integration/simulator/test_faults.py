@@ -8,7 +8,8 @@ from simulated import programs
 from support import oracle
 
 from longattn import Window, runtime
-from longattn._spec.targets import CUDA, HOPPER
+from longattn._spec.generations import GENERATIONS, HOPPER, architecture_of
+from longattn._spec.targets import CUDA
 from longattn.compiler import simulator
 from longattn.ops import _backends
 from longattn.ops._backends.cuda import tiled
@@ -88,7 +89,7 @@ def attend(request, library, monkeypatch):
     )
 
     def attend(mutate, kernel=KERNEL):
-        monkeypatch.setattr(tiled, "uses_hopper", lambda _: kernel.endswith(HOPPER))
+        monkeypatch.setattr(tiled, "generation", lambda _: GENERATIONS.get(architecture_of(kernel)))
         unit = library.module.units[f"{kernel}_kernel"]
         monkeypatch.setattr(library, "module", simulator.Module(mutate(unit)))
         inputs = oracle.inputs(150, heads=1, size=32, dtype=torch.bfloat16)
@@ -117,7 +118,7 @@ def test_finds_the_fault_under_every_schedule(fault, attend):
 )
 def test_finds_the_faults_of_a_warpgroup(mutate, report, attend):
     with pytest.raises(simulator.Fault, match=report):
-        attend(mutate, f"tiled_forward_bfloat16_64{HOPPER}")
+        attend(mutate, f"tiled_forward_bfloat16_64_{HOPPER.architecture}")
 
 
 #: In a kernel of two blocks of 64 threads. x is every other element of six, and `one` is 1.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from longattn._spec.targets import HOPPER
+from longattn._spec.generations import GENERATIONS, architecture_of
 from longattn.compiler import pins
 from longattn.compiler.build.cuda import nvcc
 from longattn.compiler.build.errors import BuildError, run_tool
@@ -24,15 +24,15 @@ def check_kernel(name: str, code: bytes, toolkit: nvcc.Toolkit, tiled_by_hand: b
     an extra architecture or a kernel that a schedule tiled, a spill is a warning: it costs only
     speed, and they may have no way to mend it.
     """
-    problems = []
+    problems, generation = [], GENERATIONS.get(architecture_of(name))
     chosen = tiled_by_hand and toolkit.version == pins.NVCC["nvidia-cuda-nvcc"]
     for target, spill in _spills(code, toolkit):
-        if chosen and int(target.strip("sm_a")) in nvcc.ARCHITECTURES:
+        if chosen and (generation or int(target.strip("sm_")) in nvcc.ARCHITECTURES):
             problems.append(spill)
         else:
             print(f"warning: {spill}", file=sys.stderr)
     if fnmatchcase(name, TENSOR_CORE_KERNELS):
-        product = "HGMMA" if name.endswith(HOPPER) else "HMMA"
+        product = generation.product if generation else "HMMA"
         problems += [
             f"{name} has no {product} instruction for {target}, so it uses no tensor core"
             for target, text in sections(dump("-sass", code, toolkit), "elf")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from longattn._spec.generations import architecture_of
 from longattn.compiler.build import audit, zig
 from longattn.compiler.build.cuda import nvcc, stub, trial_call
 from longattn.compiler.build.cuda.audit import dump, refuse, sections
@@ -55,7 +56,7 @@ def _missing_code(library: bytes, kernels: Sequence[str], cuda: nvcc.Setup) -> I
         for function in re.findall(r"\.entry (\w+)", text)
     }
     for kernel in kernels:
-        wanted = cuda.code_names(kernel)
+        wanted = cuda.code_names(architecture_of(kernel))
         if missing := [name for name in wanted if (name, f"{kernel}_kernel") not in found]:
             yield f"{kernel} has no device code for {', '.join(missing)}"
 

@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from longattn._spec.targets import HOPPER
 from longattn.compiler import pins
 from longattn.compiler.build import zig
 from longattn.compiler.build.errors import BuildError, run_tool
@@ -87,10 +86,10 @@ class Setup:
     targets: tuple[int, ...] = ARCHITECTURES
     machine: str = platform.machine()
 
-    def code_names(self, kernel: str = "") -> list[str]:
-        """The machine code for each target, then the PTX."""
-        if kernel.endswith(HOPPER):
-            return ["sm_90a", "compute_90a"]
+    def code_names(self, only: str = "") -> list[str]:
+        """The machine code for each target, or for `only` one architecture, then the PTX."""
+        if only:
+            return [only, only.replace("sm", "compute")]
         return [*(f"sm_{target}" for target in self.targets), f"compute_{ARCHITECTURES[0]}"]
 
 
@@ -127,10 +126,10 @@ def architectures(extra: Iterable[str | int] = ()) -> tuple[int, ...]:
     return tuple(sorted(numbers))
 
 
-def compile_object(source: str, cuda: Setup, kernel: str = "") -> bytes:
+def compile_object(source: str, cuda: Setup, only: str = "") -> bytes:
     """Compile one translation unit to an ELF object, with machine code for every target."""
     # One PTX serves all targets, so the slow front end runs once.
-    names = cuda.code_names(kernel)
+    names = cuda.code_names(only)
     ptx, code = names[-1], ",".join(names)
     with tempfile.TemporaryDirectory(prefix="longattn-") as name:
         folder = Path(name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longattn._spec.generations import architecture_of
 from longattn._spec.kernel import Kernel
 from longattn._spec.targets import CUDA
 from longattn.compiler import pins
@@ -60,10 +61,10 @@ class Cuda:
         return self._nvcc_inputs(), sources.fingerprint(modules)
 
     def compile(self, kernel: Kernel, generator: Callable[..., Any], cache_folder: Path) -> bytes:
-        text = source(kernel, generator)
+        text, only = source(kernel, generator), architecture_of(kernel.name)
         # Lowering is quick and nvcc is slow, so an edit that leaves a source alone costs little.
-        key = make_key(cu=text, nvcc=self._nvcc_inputs())
-        make = functools.partial(nvcc.compile_object, text, self.setup, kernel.name)
+        key = make_key(cu=text, only=only, nvcc=self._nvcc_inputs())
+        make = functools.partial(nvcc.compile_object, text, self.setup, only)
         code = Cache(cache_folder).get_or_make(key, make)
         audit.check_kernel(kernel.name, code, self.setup.toolkit, not kernel.interface)
         return code

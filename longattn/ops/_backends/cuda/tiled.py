@@ -2,16 +2,16 @@
 
 import functools
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from longattn._spec.generations import ABSENT, ABSENT_BY_KEY, FIXED, GENERATIONS, Generation
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures import GRAIN_BYTES, Signature
 from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import CUDA_SPLIT_ROWS, HIGH, LOW, SLOPE
-from longattn._spec.targets import HOPPER
 from longattn.ops._backends.cuda._tensors import has_whole_grains, runs, waves
 from longattn.ops._backends.interface import Inputs, line_sizes, widest
 from longattn.ops._backends.launch import Arguments, launch
@@ -25,8 +25,7 @@ _MANY_COLUMNS = 2048  # A block with fewer does not keep the GPU waiting for lon
 #: Cuts are so many lists of mean length apart or more, and the slots of all have so many rows.
 _LINES_PER_CUT, _MOST_CUT_ROWS = 4, 2**17
 _WOVEN_ROWS = 2**16  # Twice what the blocks on an H100 hold.
-HOPPER_VARIABLE = "LONGATTN_HOPPER"
-_FEWEST_HOPPER_ROWS = 64  # Of a line. Its products take so many at once.
+_FEWEST_ROWS = 64  # Of a line, for a generation's own kernels, which multiply so many at once.
 #: The settings that differ for queries and keys.
 _SIDE = "lists", "indices", "lines", "order", "uneven"
 
@@ -70,7 +69,7 @@ def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
     addresses = query.data_ptr() | key.data_ptr() | value.data_ptr()
     if "out" in given:
         addresses |= given["out"].data_ptr() | given["grad_out"].data_ptr()
-    return addresses % GRAIN_BYTES == 0, uses_hopper(query.device)
+    return addresses % GRAIN_BYTES == 0, generation(query.device)
 
 
 def growth(settings: Arguments, inputs: Inputs) -> Hashable:
@@ -100,9 +99,9 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
     lines, longest = line_sizes(run, first.shape[2], run["dilation"])
     columns = min(run["left"] + run["right"] + CUDA_SPLIT_ROWS, others // run["dilation"])
     slots = _spread(run, len(first) * run["unit_count"] * lines, longest * run["fold"], columns)
-    if not slots and longest >= _FEWEST_HOPPER_ROWS and _suits_hopper(signature, run):
-        run |= {"unit_count": run["unit_count"] * run["fold"]} | signatures.FIXED_ON_HOPPER
-        suffix = _suffix(signatures.HOPPER_SIZES, run) + HOPPER
+    if not slots and longest >= _FEWEST_ROWS and (own := _generation_for(signature, run)):
+        run |= {"unit_count": run["unit_count"] * run["fold"]} | FIXED
+        suffix = f"{_suffix(own.tiles, run)}_{own.architecture}"
     elif suffix == "_128" and results == ["out"] and first.dtype is not torch.float32:
         suffix += "_short" * (longest * run["fold"] <= signatures.CUDA_SHORT_ROWS)
     if not slots and columns >= _MANY_COLUMNS:
@@ -135,35 +134,40 @@ def _even_out(run: Arguments, units: int, lines: int, rows: int) -> int:
     if rows > CUDA_SPLIT_ROWS:
         bunches = -(-units * lines * rows // _WOVEN_ROWS)
         run["woven"] = -(-units * lines // bunches)
-    cuts = min(lines // _LINES_PER_CUT, _MOST_CUT_ROWS // (units * max(rows, _FEWEST_HOPPER_ROWS)))
+    cuts = min(lines // _LINES_PER_CUT, _MOST_CUT_ROWS // (units * max(rows, _FEWEST_ROWS)))
     run["cuts"] = cuts if cuts > 1 and run.get("uneven") else 0
     return units * run["cuts"] * rows
 
 
-def _suffix(sizes: Sequence[int], run: Arguments) -> str:
+def _suffix(sizes: Iterable[int], run: Arguments) -> str:
     return next((f"_{size}" for size in sizes if size >= widest(run)), "_wide")
 
 
-def _suits_hopper(signature: Signature, run: Arguments) -> bool:
-    by_key = signature is signatures.CUDA_TILED_BACKWARD_KEY
-    absent = signatures.NOT_ON_HOPPER_BY_KEY if by_key else signatures.NOT_ON_HOPPER
-    return (
-        run["query"].dtype is not torch.float32
-        and widest(run) <= signatures.HOPPER_SIZES[-1]
+def _generation_for(signature: Signature, run: Arguments) -> Generation | None:
+    """Return the device's generation, if it has a kernel for this launch."""
+    absent = ABSENT_BY_KEY if signature is signatures.CUDA_TILED_BACKWARD_KEY else ABSENT
+    own = generation(run["query"].device)
+    serves = (
+        own is not None
+        and run["query"].dtype is not torch.float32
+        and widest(run) <= max(own.tiles)
         and not run["suspend"]
         and ("bias" not in run or run["bias_kind"] == SLOPE)
         and ("boxes" not in run or run["boxes"].shape[3] == 1)
         and run.keys().isdisjoint(absent)
-        and uses_hopper(run["query"].device)
     )
+    return own if serves else None
 
 
 @functools.cache
-def uses_hopper(device: torch.device) -> bool:
-    """Its kernels run on no other generation, not even a later one."""
-    if (wanted := os.environ.get(HOPPER_VARIABLE) or "1") not in ("0", "1"):
-        raise ValueError(f"{HOPPER_VARIABLE} must be 0 or 1, got {wanted!r}.")
-    return wanted == "1" and _cuda.probe(device.index or 0).capability == (9, 0)
+def generation(device: torch.device) -> Generation | None:
+    """Return the generation whose kernels a device may use."""
+    for each in GENERATIONS.values():
+        if (wanted := os.environ.get(each.variable) or "1") not in ("0", "1"):
+            raise ValueError(f"{each.variable} must be 0 or 1, got {wanted!r}.")
+        if wanted == "1" and _cuda.probe(device.index or 0).capability == each.capability:
+            return each
+    return None
 
 
 def _hulls(boxes: Tensor, keys: int) -> Tensor:

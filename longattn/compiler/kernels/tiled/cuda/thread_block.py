@@ -4,13 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from longattn._spec.signatures.attention import FIXED_ON_HOPPER, NOT_ON_HOPPER, NOT_ON_HOPPER_BY_KEY
+from longattn._spec.generations import ABSENT, ABSENT_BY_KEY, FIXED
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
-from longattn.compiler.isa.warp_cores import Cores, Place, PlainCores, Rows, TensorCores
-from longattn.compiler.isa.warpgroup_cores import WarpgroupCores
+from longattn.compiler.isa.cuda_cores import cores_for
+from longattn.compiler.isa.warp_cores import Place, Rows, TensorCores
 from longattn.compiler.kernels.tiled.cuda.grid import Grid
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows, Side
 from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
@@ -85,13 +85,12 @@ class ThreadBlock:
         resident: int,
         hold: int = 0,
         stages: int = 2,
-        hopper: int = 0,
+        architecture: str = "",
     ) -> None:
         """`summed` numbers the other side's tensors whose rows are added up into the results."""
-        kind: type[Cores] = TensorCores if a.dtype in cu.PTX_HALVES else PlainCores
-        if hopper:
-            a.specialise(NOT_ON_HOPPER_BY_KEY if owns_keys else NOT_ON_HOPPER, FIXED_ON_HOPPER)
-            kind = WarpgroupCores
+        kind = cores_for(a.dtype, architecture)
+        if architecture:
+            a.specialise(ABSENT_BY_KEY if owns_keys else ABSENT, FIXED)
         self.scoring, self.width = Scoring(a, scalars.for_inputs(a.dtype)), width or size
         rewritten = cu.any_of(self.scoring.capped, self.scoring.biased, a.scale <= 0)
         #: Whether scores are products times a positive factor. The host's answer takes no register.
@@ -184,7 +183,7 @@ class ThreadBlock:
 
     def multiply_alone(self, visit: Visit) -> Array:
         """Repeat the product of queries and keys, in a branch that other warps may skip."""
-        assert isinstance(self.cores, WarpgroupCores)
+        assert isinstance(self.cores, TensorCores)
         return self.cores.multiply_alone(self._own_tiles[0], visit.tiles[0])
 
     def accumulate(self, sums: Array, weights: Array, visit: Visit, n: int) -> None:
