@@ -226,7 +226,7 @@ class Scoring:
 
     def key_rows(self, batch: Expr, key_head: Expr) -> tuple[Any, Any]:
         """Return the keys and the values of one head. `rows.at(position)` is a token's row."""
-        return self.a.key.at(batch, key_head), self.a.value.at(batch, key_head)
+        return self.a.key.at(batch).at(key_head), self.a.value.at(batch).at(key_head)
 
     def of_head(self, table: Any, batch: Expr, head: Expr) -> Any:
         """Return a query head's part of a table whose heads divide the query heads."""

@@ -45,8 +45,9 @@ class Rows:
         stride = cu.cast(tensor.strides[2] * cu.ITEM_BYTES[tensor.dtype], "uint32")
         return cls(tensor, cu.let(cu.cast(tensor.shape[3], "int32")), cu.let(stride, "stride"))
 
-    def of_head(self, batch: Expr, head: Expr, first_column: Expr = 0) -> "Rows":
-        array = self.array.at(batch).moved(head, 0, first_column)
+    def of_head(self, head: Array, first_column: Expr = 0) -> "Rows":
+        """`head` holds the rows of one of the tensor's heads."""
+        array = head.view(first_column, self.array.shape[1:], self.array.strides[1:])
         return Rows(array, self.size - first_column, self.stride)
 
     def at(self, place: Place, column: Expr = 0) -> Array:

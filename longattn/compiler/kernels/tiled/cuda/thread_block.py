@@ -145,8 +145,13 @@ class ThreadBlock:
         return [a.query] if self._queries is Side else [a.query, a.grad_out]
 
     def _sources(self, keys: bool, query_head: Expr, first_column: Expr = 0) -> list[Rows]:
-        head = cu.let(cu.div(query_head, self.scoring.group)) if keys else query_head
-        return [self._rows[x].of_head(self.batch, head, first_column) for x in self._tensors(keys)]
+        s, tensors = self.scoring, self._tensors(keys)
+        heads = (
+            s.key_rows(self.batch, cu.let(cu.div(query_head, s.group)))
+            if keys
+            else [x.at(self.batch).at(query_head) for x in tensors]
+        )
+        return [self._rows[x].of_head(h, first_column) for x, h in zip(tensors, heads, strict=True)]
 
     @contextlib.contextmanager
     def visits(self) -> Iterator[tuple[Visit, Products]]:
@@ -223,4 +228,4 @@ class ThreadBlock:
         cu.branch(self.rows.is_split, lambda: self.store_split(sums, slots), whole)
 
     def _rows_of(self, tensor: Array) -> Rows:
-        return self._rows[tensor].of_head(self.batch, self.head, self.first_column)
+        return self._rows[tensor].of_head(tensor.at(self.batch).at(self.head), self.first_column)
