@@ -4,13 +4,14 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from longattn import _checks
 from longattn._biases import Alibi, RelativeBias, bias_fields
 from longattn._masks import Masks, SegmentIds, split_ids
 from longattn.ops._autocast import autocast, is_converted
 from longattn.ops._call import Call, Options, new_seed
-from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._dispatch import DISPATCHED, RECORDED, way_down
 from longattn.ops._plans import Kinds, keep, planned
 from longattn.ops._tracing import frozen, frozen_float
 from longattn.ops.attention import dispatched, run
@@ -96,7 +97,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Compute softmax attention over the keys that a pattern lets each query see.
 
     Args:
@@ -128,9 +129,7 @@ def attention(
     >>> torch.equal(longattn.attention(x, x, x, longattn.Window(0, 0)), x)
     True
     """
-    converted = (
-        torch._C._is_any_autocast_enabled() and isinstance(query, Tensor) and is_converted(query)
-    )
+    converted = _is_any_autocast_enabled() and isinstance(query, Tensor) and is_converted(query)
     if converted:
         learns = _learns(query, key, value, sinks, bias_fields(bias)[0])
         (query,) = autocast(query)
@@ -141,7 +140,7 @@ def attention(
     if global_mask is bias is masks is None and type(pattern) in _PLANNED:
         results, kinds = planned(
             query, key, value, pattern, key_mask, segment_ids, sinks,
-            scale, softcap, dropout_p, q_offset, converted,
+            scale, softcap, dropout_p, q_offset, converted, return_lse,
         )  # fmt: skip
         if results:
             return results if return_lse else results[0]
@@ -187,13 +186,14 @@ def attention(
     _checks.companions(query, sizes, q_offset, options)
     way = way_down(*inputs, *tensors, traversal.table, traversal.stops)
     if way == DISPATCHED:
-        out, lse = dispatched(inputs, traversal, options)
+        results = dispatched(inputs, traversal, options)
     else:
-        call = Call(inputs, traversal, options, prepared is not None, bool(kinds))
+        with_lse = return_lse or way == RECORDED
+        call = Call(inputs, traversal, options, prepared is not None, bool(kinds), with_lse)
         if kinds:
             keep(pattern._plans, kinds, call)
-        out, lse = run(way, call, inputs, tensors, prepared)
-    return (out, lse) if return_lse else out
+        results = run(way, call, inputs, tensors, prepared)
+    return results if return_lse else results[0]
 
 
 def _learns(query: Any, key: Any, value: Any, sinks: Any, bias: Any) -> bool:

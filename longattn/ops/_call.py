@@ -80,6 +80,7 @@ class Call:
         options: Options,
         prepared: bool = False,
         plan: bool = False,
+        with_lse: bool = True,
     ) -> None:
         """`prepared` says that `given` will get `masks`. A `plan` has no bias or global tokens."""
         (query, key, value), self.traversal, self.numbers = inputs, traversal, options[TENSORS:]
@@ -100,6 +101,7 @@ class Call:
 
         device = query.device
         self._tensors = _backends.launcher(device, "_tensors")
+        self._with_lse = with_lse or self._tensors.NEEDS_LSE
         self._replays = Replays(device) if plan else None
         self._empty = not (keys and query.numel())
         #: Whether `forward_grown` may serve, as nothing was cut or left out for these keys.
@@ -140,8 +142,8 @@ class Call:
                 masks = _masks.prepare(real, marked, query_ids, key_ids, self._own)
         return given | masks if masks else given
 
-    def forward(self, inputs: Inputs, given: Arguments = _NOTHING) -> tuple[Tensor, Tensor]:
-        """Return the output and the log-sum-exp."""
+    def forward(self, inputs: Inputs, given: Arguments = _NOTHING) -> tuple[Tensor, ...]:
+        """Return the output, and the log-sum-exp at least if it was asked for."""
         if self._empty:
             query, sinks = inputs[0], given.get("sinks")
             lse = query.new_full(query.shape[:3], -math.inf, dtype=torch.float32)
@@ -152,7 +154,7 @@ class Call:
             return self._replays.run(self._forward, inputs, given, None)
         return self._forward(inputs, given)
 
-    def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
+    def forward_grown(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, ...]:
         """Serve a window over any number of keys, the last of which are the queries'."""
         assert self._replays
         given["q_offset"] = inputs[1].shape[2] - inputs[0].shape[2]
@@ -180,12 +182,14 @@ class Call:
             return [*map(_whole, grads, inputs, (None, self._in_view, self._in_view)), *grads[3:]]
         return grads
 
-    def _forward(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, Tensor]:
+    def _forward(self, inputs: Inputs, given: Arguments) -> tuple[Tensor, ...]:
         arguments, query = self._arguments(inputs, given), inputs[0]
         out = arguments["out"] = empty_output(query, arguments["value"].shape[3])
-        lse = arguments["lse"] = query.new_empty(query.shape[:3], dtype=torch.float32)
+        if self._with_lse:
+            arguments["lse"] = query.new_empty(query.shape[:3], dtype=torch.float32)
         self._launcher.forward(arguments)
-        return _trimmed(out, query, inputs[2]), lse
+        out = _trimmed(out, query, inputs[2])
+        return (out, arguments["lse"]) if self._with_lse else (out,)
 
     def _backward(self, inputs: Inputs, given: Arguments, of_bias: bool = False) -> list[Tensor]:
         arguments, grads = self._arguments(inputs, given), []

@@ -37,7 +37,7 @@ def way_down(*tensors: Tensor | None) -> int:
             continue
         # The memory of these does not hold their values. Autograd makes most of them: batched
         # gradients, tensors that outlive a transform, and the lazy zeros that `sgn` passes back.
-        if type(tensor) not in PLAIN or tensor.is_nested or tensor.is_neg():
+        if type(tensor) not in PLAIN or tensor.is_neg():
             return DISPATCHED
         try:
             if not (tensor.data_ptr() or _is_merely_empty(tensor)):

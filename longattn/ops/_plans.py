@@ -20,28 +20,32 @@ Kinds = tuple[Hashable, ...]
 
 def planned(
     query: Any, key: Any, value: Any, pattern: Any, key_mask: Any, ids: Any, sinks: Any,
-    scale: Any, softcap: Any, dropout_p: Any, q_offset: Any, converted: bool,
-) -> tuple[tuple[Tensor, Tensor] | None, Kinds]:  # fmt: skip
+    scale: Any, softcap: Any, dropout_p: Any, q_offset: Any, converted: bool, return_lse: bool,
+) -> tuple[tuple[Tensor, ...] | None, Kinds]:  # fmt: skip
     """Return the results if there is a plan, and otherwise the kinds under which to `keep` one."""
-    way = way_down(query, key, value, key_mask, ids, sinks)
+    bare = key_mask is ids is sinks is None
+    way = way_down(query, key, value) if bare else way_down(query, key, value, key_mask, ids, sinks)
     if way == DISPATCHED or query is None or key is None or value is None:
         return None, ()
-    numbers = options = None
+    numbers = None
     if not (scale is softcap is q_offset is None and type(dropout_p) is float):
         types = type(scale), type(softcap), type(dropout_p), type(q_offset)
         if not _NUMBERS.issuperset(types):
             return None, ()
         numbers = scale, softcap, q_offset, types
-    if not (key_mask is ids is sinks is None):
-        if key_mask is not None and key_mask.requires_grad:  # Then `way` would mean two things.
-            return None, ()
-        options = _of_option(key_mask), _of_option(ids), _of_option(sinks)
-    kind: Any = (
-        way, pattern._band, converted, dropout_p, numbers, query.shape, query.stride(),
-        query.dtype, key.dtype, value.dtype,
-        (query.is_cpu and key.is_cpu and value.is_cpu) or (query.device, key.device, value.device),
-        key.shape, key.stride(), value.shape, value.stride(), options,
-    )  # fmt: skip
+    if key_mask is not None and key_mask.requires_grad:  # Then `way` would mean two things.
+        return None, ()
+    try:
+        options = None if bare else (_of_option(key_mask), _of_option(ids), _of_option(sinks))
+        on_cpu = query.is_cpu and key.is_cpu and value.is_cpu
+        kind: Any = (
+            way, not return_lse, pattern._band, converted, dropout_p, numbers,
+            query.shape, query.stride(), query.dtype, key.dtype, value.dtype,
+            on_cpu or (query.device, key.device, value.device),
+            key.shape, key.stride(), value.shape, value.stride(), options,
+        )  # fmt: skip
+    except RuntimeError:  # A nested tensor has no shape. The checks will say so.
+        return None, ()
     inputs, call, loose = (query, key, value), pattern._plans.get(kind), None
     if call is None:
         if way != DIRECT or not pattern._band or q_offset is not None or ids is not None:

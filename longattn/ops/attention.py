@@ -39,7 +39,7 @@ _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 
 def run(
     way: int, call: Call, inputs: Inputs, tensors: tuple[Any, ...], masks: Prepared | None = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Take one of the two short ways. `tensors` are those of the options, or () for none."""
     given = call.given(tensors, masks) if tensors else {}
     if way == DIRECT:
@@ -49,7 +49,7 @@ def run(
     return _record(*inputs, (call, tensors, given), *tensors[:_DIFFERENTIABLE])
 
 
-def dispatched(inputs: Inputs, traversal: Traversal, options: Options) -> tuple[Tensor, Tensor]:
+def dispatched(inputs: Inputs, traversal: Traversal, options: Options) -> tuple[Tensor, ...]:
     """Take the longest way."""
     return _forward.dispatched(*inputs, *flatten(traversal, options))
 
@@ -153,7 +153,7 @@ def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> tuple[Call, Argu
     return call, call.given(options.tensors())
 
 
-def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _compute(*arguments: Any) -> tuple[Tensor, ...]:
     call, given = _checked_call(arguments[:3], arguments[3:])
     return call.forward(arguments[:3], given)
 

@@ -57,6 +57,15 @@ def test_bad_calls(change, error, message):
         longattn.attention(**{"query": X, "key": X, "value": X, "pattern": Window(1, 1), **change})
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", ["query", "key", "value", "key_mask", "segment_ids", "sinks"])
+def test_a_nested_tensor(name):
+    call = {"query": X, "key": X, "value": X, "pattern": Window(1, 1)}
+    nested = torch.nested.nested_tensor(list(call.get(name, TOKENS)))
+    with pytest.raises(TypeError, match=f"{name} must be a dense tensor, got a nested tensor"):
+        longattn.attention(**call | {name: nested})
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

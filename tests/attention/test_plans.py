@@ -46,6 +46,26 @@ def test_a_call_after_a_similar_one(pattern, change, masked):
         assert results[0].transpose(1, 2).is_contiguous() != inputs[0].is_contiguous()
 
 
+@pytest.mark.parametrize("queries", [1, 5, 200])
+@pytest.mark.parametrize("kind", ["window", "blind", "global", "graph", "blocks"])
+def test_the_output_is_the_same_without_the_lse(kind, queries):
+    """The CPU's kernels then get no tensor for it."""
+    inputs = oracle.inputs(queries, 1100, heads=4, key_heads=2)
+    marked = torch.arange(1100)[None] % 500 == 99
+    pattern, options = {
+        "window": (Window(None, 0), {}),
+        "blind": (Window(3, 3), {"q_offset": -100}),
+        "global": (Window(3, 3), {"global_mask": marked}),
+        "graph": (Graph(torch.arange(3 * queries).view(-1, 3)), {}),
+        "blocks": (BlockSparse(torch.ones(-(-queries // 100), 11).triu(1), 100), {}),
+    }[kind]
+    for _ in range(3):
+        with oracle.poisoned():
+            alone = longattn.attention(*inputs, pattern, **options)
+            out, _ = longattn.attention(*inputs, pattern, return_lse=True, **options)
+        assert torch.equal(alone, out)
+
+
 def restrided(tensor, draw):
     order = draw.sample(range(tensor.dim()), tensor.dim())
     return tensor.permute(order).contiguous().permute([*map(order.index, range(tensor.dim()))])
@@ -66,6 +86,7 @@ def test_a_plan_gives_the_bits_of_a_first_call(seed):
         "layout": range(4),
         "grad_layout": range(4),
         "learns": [False, True],
+        "return_lse": [True, False],
         "of_lse": [False, True],
         "threads": [1, 3],
         "autocast": [False, True],
@@ -84,14 +105,15 @@ def test_a_plan_gives_the_bits_of_a_first_call(seed):
         sizes = {name: case[name] for name in ("key_heads", "dtype")}
         leaves = oracle.inputs(4, case["keys"], batch=2, seed=step, **sizes)
         leaves = [restrided(x, layouts) if case["layout"] else x for x in leaves]
-        options = {name: case[name] for name in ("dropout_p", "scale", "q_offset")}
+        options = {name: case[name] for name in ("dropout_p", "scale", "q_offset", "return_lse")}
         for name in filter(case.get, ("key_mask", "segment_ids")):
             options[name] = restrided(torch.rand(2, case["keys"]) < 0.7, layouts).to(case[name])
         if case["sinks"]:
             leaves.append(options.setdefault("sinks", torch.randn(2).to(case["sinks"])))
         leaves = [x.requires_grad_(case["learns"]) for x in leaves]
         with torch.autocast("cpu", enabled=case["autocast"]):
-            results = longattn.attention(*leaves[:3], pattern, return_lse=True, **options)
+            results = longattn.attention(*leaves[:3], pattern, **options)
+        results = results if case["return_lse"] else (results,)
         if not case["learns"]:
             return results
         used, layouts = results[: 1 + case["of_lse"]], random.Random(case["grad_layout"])
@@ -101,7 +123,7 @@ def test_a_plan_gives_the_bits_of_a_first_call(seed):
     try:
         for step in range(120):
             if step % 4 == 0:
-                name = draw.choice([*choices, "keys", "learns"])
+                name = draw.choice([*choices, "keys", "learns", "return_lse"])
                 case[name] = draw.choice(choices[name])
             torch.set_num_threads(case["threads"])
             with mock.patch.object(pattern, "_plans", {}):

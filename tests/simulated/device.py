@@ -52,7 +52,7 @@ def install():
         )
 
     stand_in = replay.stand_in
-    replay.stand_in = lambda absent: absent if _is_ours(absent.device) else stand_in(absent)
+    replay.stand_in = lambda kept: kept if _is_ours(kept.device) else stand_in(kept)
     runtime.kernel, tiled.generation = kernel, lambda device: HOPPER
     _backends.launcher = lambda device, *rest: choose(_as_cuda(device), *rest)
 

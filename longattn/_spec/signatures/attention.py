@@ -65,14 +65,13 @@ _MARKS = _shared("marks", "batch mark_heads queries words")
 _FOLD = Argument("fold")  # So many heads, which see the same keys of one key head, share a tile.
 _GRAD_BIAS = _table("grad_bias", "batch heads bias_rows grad_bias_size", "float32")
 _OUT, _LSE = _rows("out", f"{_QUERIES} value_size"), _table("lse", _QUERIES, "float32", False)
-_FORWARD = (
-    _OUT,
-    _LSE,
+_SOFTMAX = (
     _table("sinks", "heads", "float32"),
     _table("carried_sums", f"{_QUERIES} value_size", "float32"),
     _table("carried_softmax", f"{_QUERIES} 2", "float32"),
     Argument("suspend"),
 )
+_FORWARD, _CPU_FORWARD = ((_OUT, x, *_SOFTMAX) for x in (_LSE, _LSE._replace(optional=True)))
 _GRAD_OUT = _rows("grad_out", f"{_QUERIES} value_size")
 _RESULTS = _OUT, _LSE, _GRAD_OUT, _table("grad_lse", _QUERIES, "float32")
 _DELTA = _table("delta", _QUERIES, "float32", False)
@@ -95,7 +94,7 @@ _CPU_SPLITS = (
 )
 #: `share_rows` is the most rows that the caller wants in one task.
 CPU_TILED_FORWARD = Signature(
-    "tiled_forward", *_CPU_TILED, *_FORWARD, _FOLD, *_CPU_SPLITS, Argument("share_rows")
+    "tiled_forward", *_CPU_TILED, *_CPU_FORWARD, _FOLD, *_CPU_SPLITS, Argument("share_rows")
 )
 #: `ops._backends.cpu.schedule.Portion` describes a row of `portions`.
 CPU_TILED_BACKWARD = Signature(
@@ -107,10 +106,10 @@ CPU_TILED_BACKWARD = Signature(
     _FOLD,
     _table("portions", "count 7", "int64", False),
 )
-CPU_DECODE = Signature("decode", *_CPU_LINES, *_FORWARD, _FOLD, *_CPU_SPLITS)
+CPU_DECODE = Signature("decode", *_CPU_LINES, *_CPU_FORWARD, _FOLD, *_CPU_SPLITS)
 CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
-GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD, _FOLD)
-CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *GATHER_FORWARD.arguments)
+CPU_GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_CPU_FORWARD, _FOLD)
+CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *CPU_GATHER_FORWARD.arguments)
 CPU_GATHER_BACKWARD = Signature(
     "gather_backward",
     *_COMMON,
@@ -182,6 +181,7 @@ CUDA_TILED_MERGE = Signature(
     _SPLIT_SUMS,
     _SPLIT_SOFTMAX,
 )
+CUDA_GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_FORWARD, _FOLD)
 CUDA_GATHER_BACKWARD_QUERIES = Signature(
     "gather_backward_queries", *_COMMON, *_LISTS, *_RESULTS, _DELTA, _GRAD_QUERY, *_WAVE
 )

@@ -60,7 +60,7 @@ def _attention(target: CpuTarget) -> list[Kernel]:
         *tiled,
         *family(attention.CPU_DECODE, "decode.cpu:generate", *alone, bundle=1),
         *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, bundle=4),
-        *family(attention.GATHER_FORWARD, forward, *single, heads=1),
+        *family(attention.CPU_GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
         *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
         *family(attention.CPU_TIDY, "gather.cpu.tidy:generate", {}, {}, _TABLE_DTYPES),

@@ -67,7 +67,8 @@ class CpuScoring(scoring.Scoring):
             # A query with no keys gets zeros even if a neighbour's values are not finite.
             each, blind = let(v.splat(factor)), let(factor == 0)
             v.write_row(a.out.at(*query), lambda d: ir.select(blind, 0, v.load(sums, d) * each))
-            a.lse[query] = lse
+            with ir.when(ir.given(a.lse)):
+                a.lse[query] = lse
 
         ir.branch(a.suspend != 0, suspend, finish)
 

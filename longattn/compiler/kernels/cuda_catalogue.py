@@ -88,7 +88,7 @@ def _around(side: int, least: int) -> list[int]:
 def _gather() -> list[Kernel]:
     space, found = {"threads": (64, 128, 256), "edges": (1, 2, 4)}, []
     for signature, generator in (
-        (attention.GATHER_FORWARD, "forward"),
+        (attention.CUDA_GATHER_FORWARD, "forward"),
         (attention.CUDA_GATHER_BACKWARD_QUERIES, "backward_queries"),
         (attention.CUDA_GATHER_BACKWARD_KEYS, "backward_keys"),
     ):

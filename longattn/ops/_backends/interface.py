@@ -104,7 +104,8 @@ class AttentionLauncher(Protocol):
 
         The log-sum-exp is in natural logarithms, and taken before dropout. With `suspend`, `tiled`
         writes what `empty_carry` allocates instead. Given that, a launch goes on over other keys,
-        and the result is as accurate as one launch.
+        and the result is as accurate as one launch. `lse` may be absent unless `_tensors` says that
+        the back end `NEEDS_LSE`.
         """
 
     def backward(self, arguments: dict[str, Any]) -> None:

@@ -50,6 +50,6 @@ def name_and_absent(
     return f"{signature.name}_{str(dtype).removeprefix('torch.')}{suffix}", absent
 
 
-def stand_in(absent: Tensor) -> Any:
-    """Return an absent tensor in the form that each call would give it anew."""
-    return import_ffi().from_dlpack(torch.to_dlpack(absent))  # A capsule waits for no stream.
+def stand_in(kept: Tensor) -> Any:
+    """Return a tensor that serves many calls in the form that each would give it anew."""
+    return import_ffi().from_dlpack(torch.to_dlpack(kept))  # A capsule waits for no stream.

@@ -89,7 +89,7 @@ def _recorded(
                 places[name] = [*given].index(name)
             elif absent or (name not in given and (name in _KEPT or not is_tensor)):
                 places[name] = len(given) + len(new) + len(constants)
-                constants.append(stand_in(value) if absent else value)
+                constants.append(stand_in(value) if is_tensor else value)
             else:
                 return None
         steps.append((kernel, operator.itemgetter(*signature.pack(places)), (*constants,)))

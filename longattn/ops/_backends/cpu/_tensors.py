@@ -12,6 +12,7 @@ from longattn.ops._backends.interface import mark_words
 from longattn.ops._backends.launch import launch
 
 GRAD_DTYPE = torch.float32
+NEEDS_LSE = False
 
 #: Takes what `layout_of` returns. It is Inductor's, and a third quicker than `new_empty`.
 new_tensor = _empty_strided_cpu

@@ -12,7 +12,7 @@ _BIAS_ROWS = 64  # The most runs of queries that may add to a bias's gradient si
 
 def forward(arguments: Arguments) -> None:
     grouped = arguments["fold"] > 1
-    signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.GATHER_FORWARD
+    signature = signatures.CPU_GATHER_GROUPED_FORWARD if grouped else signatures.CPU_GATHER_FORWARD
     arguments["key"], arguments["value"] = map(dense_rows, (arguments["key"], arguments["value"]))
     launch(signature, arguments["query"], arguments)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from longattn._spec.limits import MAX_LENGTH
 from longattn._spec.signatures.attention import (
@@ -34,7 +34,7 @@ def forward(arguments: Arguments) -> None:
 
 
 def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
-    return torch.get_num_threads(), has_extension()
+    return get_num_threads(), has_extension()
 
 
 def growth(settings: Arguments, inputs: Inputs) -> Hashable:
@@ -52,7 +52,7 @@ def _forward(arguments: Arguments) -> None:
     if listed or (decoding and decode.split(arguments)):
         arguments["share_rows"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
     else:
-        rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * torch.get_num_threads()
+        rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * get_num_threads()
         arguments["share_rows"] = -(-rows // tasks)
     launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 

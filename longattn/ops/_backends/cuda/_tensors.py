@@ -18,6 +18,7 @@ from longattn.ops._backends.launch import Arguments
 from longattn.ops._compressed import spans
 
 GRAD_DTYPE = None  # That of the inputs.
+NEEDS_LSE = True
 _MAX_ROW_STRIDE_BYTES = 2**32 - 1
 _BIAS_CELLS_PER_QUERY, _LEAST_BIAS_CELLS = 320, 2**24
 

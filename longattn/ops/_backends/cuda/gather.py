@@ -10,7 +10,7 @@ from longattn.ops._backends.launch import Arguments, launch
 
 
 def forward(arguments: Arguments) -> None:
-    _run(signatures.GATHER_FORWARD, arguments)
+    _run(signatures.CUDA_GATHER_FORWARD, arguments)
 
 
 def backward(arguments: Arguments) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, GATHER_FORWARD, TOP, TOTAL
+from longattn._spec.signatures.attention import CPU_GATHER_BACKWARD, CPU_GATHER_FORWARD, TOP, TOTAL
 from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, Workspace, index, local, tasks
 from longattn.compiler.ir import Declared, Expr, Variable, let, loop, steps, unravel, when
@@ -18,7 +18,7 @@ _RUN = 64  # Tokens per task.
 _OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
-@generator(GATHER_FORWARD)
+@generator(CPU_GATHER_FORWARD)
 def forward(a: Declared, v: Vectors, heads: int, **tile: int) -> None:
     """Write `out` and `lse`. `heads` query heads of one unit read each key once."""
     s = CpuScoring(a, v)

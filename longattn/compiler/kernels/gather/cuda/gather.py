@@ -20,7 +20,7 @@ from longattn.compiler.scoring import Bias, Scoring
 _Query = tuple[Expr, Expr, Expr]  # Its batch, head and index.
 
 
-@cu.generator(signatures.GATHER_FORWARD)
+@cu.generator(signatures.CUDA_GATHER_FORWARD)
 def forward(kernel: cu.Definition, a: Declared, **sizes: int) -> None:
     """Write `out` and `lse`, with an online softmax over each query's edges."""
     kernel.require(a.suspend == 0, "only tiled attention can be suspended")

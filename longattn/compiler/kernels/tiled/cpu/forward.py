@@ -129,4 +129,5 @@ class _Forward(Sweep):
         with loop(self.stretch.live(tile)) as lane:
             query = self.stretch.row(tile, lane)
             self.v.write_row(self.a.out.at(*query), lambda d: self.v.splat(0))
-            self.a.lse[query] = -math.inf
+            with when(ir.given(self.a.lse)):
+                self.a.lse[query] = -math.inf
