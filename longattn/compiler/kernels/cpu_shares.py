@@ -89,14 +89,19 @@ class Share:
         return [table.at(*where) for table in (a.split_sums, a.split_softmax)]
 
 
-def share_out(s: CpuScoring, block_size: Expr, size: Expr, attend: Callable[[Share], None]) -> None:
-    """Run `attend` on shares of up to `size` rows, on all threads, and then merge the splits."""
+def share_out(
+    s: CpuScoring, block_size: Expr, most_rows: Expr, step: int, attend: Callable[[Share], None]
+) -> None:
+    """Run `attend` on all shares, on all threads, and then merge the splits.
+
+    A line's shares are as even as whole steps of rows allow, so that the threads end together.
+    """
     a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
 
     def lines_of(head: Expr) -> tuple[Lines, Expr]:
         """Return the lines, and how many shares the longest has."""
         lines = Lines(a, block_size, s.dilation(head), index(0), a.queries)
-        return lines, let(steps(lines.longest * a.fold, size))
+        return lines, let(steps(lines.longest * a.fold, most_rows))
 
     most = Variable(0)
     with loop(a.steps) as head:
@@ -109,8 +114,9 @@ def share_out(s: CpuScoring, block_size: Expr, size: Expr, attend: Callable[[Sha
         with tasks(a.batch * units * parts * splits) as task:
             batch, unit, part, split = ir.unravel(task, units, parts, splits)
             lines, each = lines_of(head := let(unit * a.fold))
-            # Late causal queries see the most keys. Short tasks come last, so threads end together.
+            # Late causal queries see the most keys. Short tasks come last, to fill in.
             number, part = ir.unravel(parts - 1 - part, each)
+            size = let(minimum(steps(lines.longest * a.fold, each * step) * step, most_rows))
             line = lines.line(batch, let(minimum(number, lines.count - 1)))
             count = let(minimum(line.count * a.fold - part * size, size))
             with when(number < lines.count, count > 0):

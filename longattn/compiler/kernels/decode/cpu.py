@@ -27,7 +27,7 @@ _HEAD, _QUERY = len(Bounds._fields), len(Bounds._fields) + 1  # What else is kno
 def generate(a: Declared, v: Vectors, bundle: int, **tile: int) -> None:
     """Work on `bundle` rows at a time: on `keys` for their scores, and on `vectors` of a value."""
     s = CpuScoring(a, v)
-    share_out(s, index(0), _ROWS, lambda share: _Bundles(s, bundle, share).attend(**tile))
+    share_out(s, index(0), _ROWS, _ROWS, lambda share: _Bundles(s, bundle, share).attend(**tile))
 
 
 class _Bundles:

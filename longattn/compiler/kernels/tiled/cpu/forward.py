@@ -25,7 +25,7 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
         head, rows = (share.batch, share.head), (share.skipped, share.count)
         _Forward(Stretch(tiling, Workspace(), head, share.line, rows, (0, a.keys)), share).run()
 
-    share_out(tiling.scoring, a.block_size, size, attend)
+    share_out(tiling.scoring, a.block_size, size, width, attend)
 
 
 class _Forward(Sweep):
