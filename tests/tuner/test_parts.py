@@ -1,17 +1,20 @@
 """The tuner's oracle, comparison and search, none of which needs the toolchain."""
 
 import argparse
+import json
+from dataclasses import asdict
 
 import pytest
 import torch
 from support import oracle
 
 from longattn import BlockSparse, Graph, Ranges, Select, Window
-from longattn._cli.children import ChildError, TimeLimitError
+from longattn._cli.children import ChildError, TimeLimitError, started
 from longattn._cli.readers import Sized
 from longattn._cli.tuner import arguments, workloads
 from longattn._cli.tuner import oracle as tuner_oracle
 from longattn._cli.tuner.journal import Journal
+from longattn._cli.tuner.measure import Order
 from longattn._cli.tuner.search import Search, winner
 from longattn._cli.workload import mismatch
 
@@ -128,3 +131,17 @@ def test_a_damaged_journal_is_explained(tmp_path):
     with pytest.raises(ValueError, match="Pass --restart"):
         Journal(tmp_path / "journal", restart=False)
     assert Journal(tmp_path / "journal", restart=True).trials("key") == []
+
+
+def test_a_child_that_has_measured_is_not_aborted_at_exit(tmp_path):
+    """torch may abort there, after a backward pass on a GPU."""
+    cases, answer = tmp_path / "cases.pt", tmp_path / "times.json"
+    torch.save([], cases)
+    order = Order(str(cases), "", "", "cpu", threads=1, seconds=0, limit=60, answer=str(answer))
+    child = (
+        "import atexit, os, runpy; atexit.register(os.abort); "
+        "runpy.run_module('longattn._cli.tuner', run_name='__main__')"
+    )
+    with started(["-c", child, json.dumps(asdict(order))], order.limit, {}) as wait:
+        wait()
+    assert answer.read_text() == "[]"
