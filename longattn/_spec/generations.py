@@ -1,11 +1,10 @@
 """The generations of GPUs that have tiled kernels of their own, for half precision."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from longattn._spec.signatures.attention import SLOPE
 
-#: These kernels take none of these tensors, and no other values of these scalars.
+#: The kernels of every generation take none of these tensors, and only these values of scalars.
 ABSENT = "positions", "half_bias", "cells", "marks", "lines"
 ABSENT_BY_KEY = *ABSENT, "boxes"  # For the keys' gradients.
 FIXED = {"fold": 1, "spread": 1, "suspend": 0, "laps": 1, "bias_kind": SLOPE}
@@ -18,9 +17,7 @@ class Generation(NamedTuple):
     capability: tuple[int, int]
     product: str  # The machine instruction that the audit looks for.
     shared_bytes: int  # The most that a block may have.
-    #: By padded head size, a tile for the forward pass, the queries' and the keys' gradients: rows,
-    #: columns, blocks to a multiprocessor, and how many tiles of columns fit in shared memory.
-    tiles: Mapping[int, Sequence[tuple[int, int, int, int]]]
+    sizes: tuple[int, ...]  # Its kernels pad a head to the next of these, which ascend.
 
     @property
     def architecture(self) -> str:
@@ -28,17 +25,7 @@ class Generation(NamedTuple):
         return "sm_{}{}a".format(*self.capability)
 
 
-HOPPER = Generation(
-    "LONGATTN_HOPPER",
-    capability=(9, 0),
-    product="HGMMA",
-    shared_bytes=227 * 1024,
-    tiles={
-        64: ((64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 3, 2)),
-        128: ((128, 64, 2, 2), (64, 64, 2, 2), (64, 64, 2, 2)),
-        256: ((128, 64, 1, 2), (64, 64, 1, 2), (64, 64, 1, 2)),
-    },
-)
+HOPPER = Generation("LONGATTN_HOPPER", (9, 0), "HGMMA", 227 * 1024, sizes=(64, 128, 256))
 GENERATIONS = {each.architecture: each for each in (HOPPER,)}
 
 

@@ -48,7 +48,7 @@ def test_padded_heads_with_every_option(queries, sizes, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
-@pytest.mark.parametrize("size", HOPPER.tiles)
+@pytest.mark.parametrize("size", HOPPER.sizes)
 def test_a_walk_that_laps_its_ring_of_descriptions(size, dtype, device):
     """Late tiles differ from the early ones whose places they take."""
     query, key, value = oracle.inputs(780, key_heads=1, size=size, dtype=dtype, device=device)

@@ -7,7 +7,7 @@ from support import oracle
 import longattn
 from longattn import BlockSparse, Graph, Window, runtime
 from longattn._spec.generations import GENERATIONS, HOPPER
-from longattn.ops._backends.cpu import tiled as cpu_tiled
+from longattn.ops import _backends
 from longattn.ops._backends.cuda import _tensors, tiled
 from longattn.runtime import _cuda
 
@@ -56,11 +56,12 @@ def test_a_bad_request_for_them_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("size", "suffix"), [(24, "32_sm_120a"), (40, "64")])
 def test_a_new_generation_serves_its_card_with_the_sizes_it_has(size, suffix, monkeypatch):
-    new, names = HOPPER._replace(capability=(12, 0), tiles={32: ()}), []
+    new, names = HOPPER._replace(capability=(12, 0), sizes=(32,)), []
+    choose = _backends.launcher
     monkeypatch.setitem(GENERATIONS, new.architecture, new)
     monkeypatch.setattr(_cuda, "probe", lambda index: _cuda.Gpu(index, capability=(12, 0)))
     monkeypatch.setattr(tiled, "generation", tiled.generation.__wrapped__)
-    monkeypatch.setattr(cpu_tiled, "forward", tiled.forward)
+    monkeypatch.setattr(_backends, "launcher", lambda _, name: choose(torch.device("cuda"), name))
     monkeypatch.setattr(Window, "_plans", {})
     monkeypatch.setattr(runtime, "kernel", lambda name, _: lambda *_: names.append(name))
     longattn.attention(*oracle.inputs(100, size=size, dtype=torch.bfloat16), Window(4, 4))

@@ -9,7 +9,7 @@ from longattn.compiler.build.cuda import audit, target
 from longattn.compiler.build.errors import BuildError
 from longattn.compiler.kernels import cuda_catalogue
 
-NEW = Generation("LONGATTN_NEW", (12, 0), "HMMA", 99 * 1024, {32: [(64, 32, 2, 2)] * 3})
+NEW = Generation("LONGATTN_NEW", (12, 0), "HMMA", 99 * 1024, sizes=(32,))
 FORWARD = "tiled_forward_bfloat16_32_sm_120a"
 
 

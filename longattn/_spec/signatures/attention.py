@@ -71,7 +71,8 @@ _SOFTMAX = (
     _table("carried_softmax", f"{_QUERIES} 2", "float32"),
     Argument("suspend"),
 )
-_FORWARD, _CPU_FORWARD = ((_OUT, x, *_SOFTMAX) for x in (_LSE, _LSE._replace(optional=True)))
+_FORWARD = _OUT, _LSE, *_SOFTMAX
+_CPU_FORWARD = _OUT, _LSE._replace(optional=True), *_SOFTMAX
 _GRAD_OUT = _rows("grad_out", f"{_QUERIES} value_size")
 _RESULTS = _OUT, _LSE, _GRAD_OUT, _table("grad_lse", _QUERIES, "float32")
 _DELTA = _table("delta", _QUERIES, "float32", False)

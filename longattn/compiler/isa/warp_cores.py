@@ -47,6 +47,7 @@ class Rows:
 
     def of_head(self, head: Array, first_column: Expr = 0) -> "Rows":
         """`head` holds the rows of one of the tensor's heads."""
+        assert head.strides[0].same_as(self.array.strides[2]), "`stride` is the tensor's own."
         array = head.view(first_column, self.array.shape[1:], self.array.strides[1:])
         return Rows(array, self.size - first_column, self.stride)
 

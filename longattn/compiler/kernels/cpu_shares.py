@@ -94,7 +94,8 @@ def share_out(
 ) -> None:
     """Run `attend` on all shares, on all threads, and then merge the splits.
 
-    A line's shares are as even as whole steps of rows allow, so that the threads end together.
+    So that threads end together, a line's shares are as short as their count allows, in whole
+    steps of rows.
     """
     a, units = s.a, let(ir.div(s.a.heads, s.a.fold))
 

@@ -1,6 +1,6 @@
 """Every CUDA kernel that the wheel holds. Importing this needs no TVM."""
 
-from longattn._spec.generations import GENERATIONS
+from longattn._spec.generations import GENERATIONS, HOPPER
 from longattn._spec.kernel import Kernel
 from longattn._spec.signatures import attention, products
 from longattn.compiler.kernels import PRODUCT_DTYPES, family
@@ -24,6 +24,14 @@ _TENSOR_CORE_TILES = {
     128: ((128, 32, 2, 0), (64, 32, 2, 1), (64, 32, 2, 0)),
     256: ((64, 32, 2, 0), (64, 16, 2, 0), (64, 16, 2, 0)),
 }
+# A generation's hold no rows. The last number is how many tiles of columns fit in shared memory.
+_GENERATION_FIELDS = ("rows", "columns", "resident", "stages")
+_GENERATION_TILES = {
+    (HOPPER, 64): ((64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 3, 2)),
+    (HOPPER, 128): ((128, 64, 2, 2), (64, 64, 2, 2), (64, 64, 2, 2)),
+    (HOPPER, 256): ((128, 64, 1, 2), (64, 64, 1, 2), (64, 64, 1, 2)),
+}
+_UNTUNED_TILES = ((64, 32, 1, 2),) * 3
 _FLOAT32_TILES = {
     32: ((64, 64, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
     64: ((64, 32, 2, 0), (64, 32, 2, 0), (64, 32, 2, 0)),
@@ -73,9 +81,10 @@ def _tiled_by_generation() -> list[Kernel]:
     }
     found = []
     for name, generation in GENERATIONS.items():
-        for size, tiles in generation.tiles.items():
+        for size in generation.sizes:
+            tiles = _GENERATION_TILES.get((generation, size), _UNTUNED_TILES)
             for step, values in zip(_TILED_STEPS, tiles, strict=True):
-                tile, suffix = dict(zip(space, values, strict=True)), f"_{size}_{name}"
+                tile, suffix = dict(zip(_GENERATION_FIELDS, values, strict=True)), f"_{size}_{name}"
                 found += family(*step, tile, space, _HALVES, suffix, size=size, architecture=name)
     return found
 

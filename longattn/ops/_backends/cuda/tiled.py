@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -101,7 +101,7 @@ def _run(signature: Signature, run: Arguments, results: list[str], others: int) 
     slots = _spread(run, len(first) * run["unit_count"] * lines, longest * run["fold"], columns)
     if not slots and longest >= _FEWEST_ROWS and (own := _generation_for(signature, run)):
         run |= {"unit_count": run["unit_count"] * run["fold"]} | FIXED
-        suffix = f"{_suffix(own.tiles, run)}_{own.architecture}"
+        suffix = f"{_suffix(own.sizes, run)}_{own.architecture}"
     elif suffix == "_128" and results == ["out"] and first.dtype is not torch.float32:
         suffix += "_short" * (longest * run["fold"] <= signatures.CUDA_SHORT_ROWS)
     if not slots and columns >= _MANY_COLUMNS:
@@ -139,7 +139,7 @@ def _even_out(run: Arguments, units: int, lines: int, rows: int) -> int:
     return units * run["cuts"] * rows
 
 
-def _suffix(sizes: Iterable[int], run: Arguments) -> str:
+def _suffix(sizes: Sequence[int], run: Arguments) -> str:
     return next((f"_{size}" for size in sizes if size >= widest(run)), "_wide")
 
 
@@ -150,7 +150,7 @@ def _generation_for(signature: Signature, run: Arguments) -> Generation | None:
     serves = (
         own is not None
         and run["query"].dtype is not torch.float32
-        and widest(run) <= max(own.tiles)
+        and widest(run) <= own.sizes[-1]
         and not run["suspend"]
         and ("bias" not in run or run["bias_kind"] == SLOPE)
         and ("boxes" not in run or run["boxes"].shape[3] == 1)
