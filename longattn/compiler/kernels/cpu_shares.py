@@ -115,8 +115,8 @@ def share_out(
         with tasks(a.batch * units * parts * splits) as task:
             batch, unit, part, split = ir.unravel(task, units, parts, splits)
             lines, each = lines_of(head := let(unit * a.fold))
-            # Late causal queries see the most keys, so the last unit runs backwards, and short tasks
-            # fill in. Units alternate, or the same thread would get the short share of each.
+            # Late causal queries see the most keys, so the last unit runs backwards, and short
+            # tasks fill in. Units alternate, or one thread would get the short share of each.
             backwards = ir.equal(((a.batch - batch) * units - unit) & 1, 1)
             number, part = ir.unravel(ir.select(backwards, parts - 1 - part, part), each)
             size = let(minimum(steps(lines.longest * a.fold, each * step) * step, most_rows))
