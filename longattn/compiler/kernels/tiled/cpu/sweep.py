@@ -8,24 +8,12 @@ is, one lap keeps only a window's worth of tiles open.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from longattn.compiler.cpu.program import Array, index
-from longattn.compiler.ir import (
-    Expr,
-    Variable,
-    all_of,
-    any_of,
-    branch,
-    div,
-    let,
-    loop,
-    maximum,
-    minimum,
-    steps,
-    when,
-)
+from longattn.compiler.cpu.program import Array
+from longattn.compiler.ir import Expr, Variable, all_of, any_of, branch, let, loop, when
 from longattn.compiler.kernels.tiled.cpu.bias import TileBias
 from longattn.compiler.kernels.tiled.cpu.chunk import Chunk
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
+from longattn.compiler.kernels.tiled.cpu.prefetch import Prefetcher
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch
 
 _WAITING, _CLOSED = -1, -2  # Any other state of a tile is its bay.
@@ -74,7 +62,8 @@ class Sweep(ABC):
     def run(self) -> None:
         """Generate the pass."""
         self._open = Variable(0)  # `_free` is a stack of bays, whose top is at this index.
-        self._closed_rows = Variable(0)
+        tensors = self.query_inputs, self.query_outputs, self.key_outputs
+        self._prefetcher = Prefetcher(self.chunk, *tensors)
         with loop(self.stretch.tiles) as tile:
             self._states[tile], self._free[tile] = _WAITING, tile
         with loop(self.scoring.laps) as lap, self.chunk.each(*self.start_lap(lap)):
@@ -83,7 +72,7 @@ class Sweep(ABC):
     def _visit_pieces(self, last_lap: Expr) -> None:
         chunk, states = self.chunk, self._states
         following = let(chunk.position(chunk.following))
-        self.cores.idle = self._prefetcher(following)
+        self._prefetcher.start_chunk(following, last_lap)
         with loop(self.stretch.tiles) as tile, when(states[tile] != _CLOSED):
             low, high = self.stretch.seen_by_some(tile)
             done, ends = let(all_of(last_lap, high < following)), (Variable(low), Variable(high))
@@ -97,6 +86,7 @@ class Sweep(ABC):
                 self._open.value += 1
                 self.open_tile(tile, let(states[tile]))
             with when(count > 0):
+                self.cores.idle = self._prefetcher.during(tile)
                 self.visit(Piece(chunk, self.bias, tile, let(states[tile]), first, count))
             with when(done):
                 branch(
@@ -105,41 +95,8 @@ class Sweep(ABC):
                     lambda: self._close(tile),
                 )
                 states[tile] = _CLOSED
-                self._closed_rows.value += self.stretch.width
 
     def _close(self, tile: Expr) -> None:
         self._open.value -= 1
         self._free[self._open.value] = bay = let(self._states[tile])
         self.close_tile(tile, bay)
-
-    def _prefetcher(self, following: Expr) -> Callable[[], None]:
-        """Return a step that fetches one more of the rows that the next chunk will need.
-
-        Processors do not foresee them, least of all in transposed or dilated inputs.
-        """
-        stretch, chunk, done = self.stretch, self.chunk, Variable(0)
-        opened, closed = Variable(0), Variable(0)  # Rows, after this chunk.
-        with loop(stretch.tiles) as tile:
-            for rows, end in zip((opened, closed), stretch.seen_by_some(tile), strict=True):
-                rows.value += index(end < following) * stretch.width
-        # With few tiles there are few steps, and each must fetch more.
-        busy = maximum(opened.value - self._closed_rows.value, stretch.width)
-        each = (stretch.tiling.chunk + self.a.value_size) * div(busy, stretch.width)
-        rate = let(steps(stretch.tiling.chunk * self.cores.height, each))
-        shared = stretch.batch, stretch.key_head
-        keys = [*self.scoring.key_rows(*shared), *(x.at(*shared) for x in self.key_outputs)]
-        streams = (self.query_inputs, let(opened.value)), (self.query_outputs, let(closed.value))
-
-        def step() -> None:
-            with loop(minimum(rate, stretch.tiling.chunk - done.value)):
-                with chunk.upcoming(done.value) as key:
-                    for rows in keys:
-                        rows.prefetch(key)
-                for tensors, first in streams:
-                    with when(first + done.value < stretch.count):
-                        where = stretch.row(0, first + done.value)
-                        for rows in tensors:
-                            rows.prefetch(*where)
-                done.value += 1
-
-        return step
