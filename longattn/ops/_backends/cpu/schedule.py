@@ -28,7 +28,7 @@ class Portion(NamedTuple):
     end: int
     key_begin: int
     key_end: int
-    clear_begin: int  # Keys whose gradients this portion zeroes first.
+    clear_begin: int  # Keys whose gradients this portion zeroes, before it adds to them.
     clear_end: int
     fresh: bool  # Whether it is the first to write its queries' gradients.
 
@@ -53,17 +53,18 @@ def phases(
 
 
 def _alternate(queries: int, keys: int, reach: Reach, size: int) -> list[list[Portion]]:
-    """Run even portions of the queries, then odd ones. Each is at least as long as the window."""
-    even, odd = [], []
-    for begin in range(0, queries, size):
+    """Run even portions of the queries, then odd ones. Each is at least as long as the window.
+
+    An even portion clears all that it may see, and an odd one what lies between.
+    """
+    plan: list[list[Portion]] = [[], []]
+    for number, begin in enumerate(range(0, queries, size)):
         end = min(begin + size, queries)
-        if begin // size % 2:
-            odd.append(Portion(begin, end, 0, keys, 0, 0, True))
-            continue
-        low, high = (min(max(at + reach.first, 0), keys) for at in (begin, begin + 2 * size))
-        clear = low if begin else 0, high if begin + 2 * size < queries else keys
-        even.append(Portion(begin, end, 0, keys, *clear, True))
-    return [even, odd]
+        before, after = reversed(reach) if number % 2 else reach
+        low, high = (min(max(key, 0), keys) for key in (begin + before, end + after))
+        clear = low if begin else 0, high if end < queries else keys
+        plan[number % 2].append(Portion(begin, end, 0, keys, *clear, True))
+    return plan
 
 
 def _rotate(queries: int, keys: int, reach: Reach, parts: int) -> list[list[Portion]]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from longattn._spec.signatures.attention import CPU_TILED_BACKWARD
 from longattn.compiler import ir, scoring
-from longattn.compiler.cpu.program import Array, Workspace, tasks
+from longattn.compiler.cpu.program import Array, Variable, Workspace, index, tasks
 from longattn.compiler.ir import Declared, Expr, branch, let, loop, when
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
@@ -30,9 +30,16 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
             let(a.portions[portion, field]) for field in range(7)
         )
         space = Workspace()
-        for grad in (a.grad_key, a.grad_value):
-            with loop(clear_begin, clear_end) as key:
-                v.write_row(grad.at(batch, key_head, key), lambda d: v.splat(0))
+        cleared = Variable(clear_begin)
+
+        def clear_before(key: Expr) -> None:
+            """Rows are zeroed as late as can be, when they have been prefetched."""
+            start, stop = let(cleared.value), let(ir.minimum(key, clear_end))
+            for grad in (a.grad_key, a.grad_value):
+                with loop(start, stop) as row:
+                    v.write_row(grad.at(batch, key_head, row), lambda d: v.splat(0))
+            cleared.value = ir.maximum(start, stop)
+
         with loop(ir.div(group, a.fold)) as unit:
             head = batch, let(key_head * group + unit * a.fold)
             lines = Lines(a, a.block_size, tiling.scoring.dilation(head[1]), begin, end)
@@ -41,17 +48,20 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
                 with ir.pieces(0, line.count * a.fold, tiling.longest) as (first, stop):
                     own = first, let(stop - first)
                     stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
-                    _Backward(stretch, portion, fresh != 0).run()
+                    _Backward(stretch, portion, fresh != 0, clear_before).run()
+        clear_before(clear_end)
 
 
 class _Backward(Sweep):
     """One stretch's inputs and running sums."""
 
-    def __init__(self, stretch: Stretch, portion: Expr, fresh: Expr) -> None:
+    def __init__(
+        self, stretch: Stretch, portion: Expr, fresh: Expr, clear_before: Callable[[Expr], None]
+    ) -> None:
         """If `fresh`, no earlier phase has written the gradients of the stretch's queries."""
         super().__init__(stretch)
         a, cores, space, self.fresh = self.a, self.cores, stretch.space, fresh
-        self.portion = portion
+        self.portion, self.clear_before = portion, clear_before
         self.query_inputs, self.query_outputs = [a.query, a.out, a.grad_out], [a.grad_query]
         self.key_outputs = [a.grad_key, a.grad_value]
         bays, width, keys = stretch.most_tiles, cores.width, self.chunk.capacity
@@ -78,6 +88,8 @@ class _Backward(Sweep):
             with loop(self.chunk.count + self.cores.height) as t:
                 self.v.fill_row(scratch.at(t), grad.shape[3])
         visit_pieces()
+        with when(chunk.count > 0):
+            self.clear_before(index(chunk.positions[chunk.count - 1]) + 1)
         for (scratch, grad), factor in zip(sums, (self.scales[1], None), strict=True):
             rows = grad.at(self.stretch.batch, self.stretch.key_head)
             with loop(self.chunk.count) as t:
