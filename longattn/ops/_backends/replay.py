@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +47,9 @@ class Replays:
         kind = kind, self._tiled.circumstances(inputs, given)
         if replay := self._known.get(kind):
             layouts, count, steps = replay
-            new = (*starmap(self._tensors.new_tensor, layouts),)
+            new: tuple[Tensor, ...] = ()
+            for layout in layouts:  # For so few, this is quicker than a comprehension or `starmap`.
+                new += (self._tensors.new_tensor(*layout),)
             tensors = (*inputs, *given.values(), *new) if given else inputs + new
             for name, pick, constants in steps:
                 runtime.kernel(name, self._device)(*pick(tensors + constants))
