@@ -356,7 +356,7 @@ class Function(ABC):
         """Declare all arguments of a kernel whose tensors hold `element`."""
         values: dict[str, Any] = {}
         fixed = {size for each in signature.arguments if not each.optional for size in each.shape}
-        for name, dtype, shape, layout, optional in signature.arguments:
+        for name, dtype, shape, layout, optional, _ in signature.arguments:
             dtype = {ELEMENT: element, INDEX: self.index_type}.get(dtype, dtype)
             if not shape:
                 values[name] = self.scalar(name, dtype)

@@ -109,15 +109,15 @@ class Call:
         if self._empty:
             return
         sizes, drops = (batch, heads, queries, keys), options.seed is not None
-        settings = _traversal.lower(traversal, sizes, key.shape[1], own, device)
-        self._settings = settings = _numbers(options, size) | settings
+        lowered = _traversal.lower(traversal, sizes, key.shape[1], own, device)
+        self._settings = settings = _numbers(options, size) | lowered
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
         family = _traversal.family(traversal, settings, query.is_cpu, options.inference, drops)
         if drops and (family == "tiled" or options.global_mask is not None):
             settings["fold"] = 1
         self._launcher = _backends.launcher(device, family)
         if options.global_mask is not None:
-            self._launcher = Globals(self._launcher, device, options.causal_globals)
+            self._launcher = Globals(self._launcher, lowered, device, options.causal_globals)
         if options.bias is not None:
             step, bounded = max(traversal.dilation), options.global_mask is None
             distances = (-traversal.left * step, traversal.right * step) if bounded else None

@@ -6,6 +6,7 @@ Kernels find the global tokens through lists, so nothing is copied, and nobody c
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -14,13 +15,17 @@ from longattn.ops import _backends
 from longattn.ops._backends.interface import AttentionLauncher, empty_carry
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._masks import Listed
-from longattn.ops._traversal import PATTERN_TABLES
+from longattn.ops._traversal import NEUTRAL
 
 
 class Globals:
     """Stands in for a pattern's launcher. If `causal`, being global shows no later token."""
 
-    def __init__(self, pattern: AttentionLauncher, device: torch.device, causal: bool) -> None:
+    def __init__(
+        self, pattern: AttentionLauncher, names: Iterable[str], device: torch.device, causal: bool
+    ) -> None:
+        """`names` are those of the pattern's settings, which do not hold for global tokens."""
+        self._ignored = set(names) - {"q_offset"}
         self._pattern, self._tiled = pattern, _backends.launcher(device, "tiled")
         self._band = {"left": MAX_LENGTH, "right": 0 if causal else MAX_LENGTH, "dilation": (1,)}
 
@@ -48,8 +53,8 @@ class Globals:
             self._tiled.backward(part | {"adding": 1})
 
     def _part(self, arguments: Arguments, by_query: Arguments, by_key: Arguments) -> Arguments:
-        part = {name: value for name, value in arguments.items() if name not in PATTERN_TABLES}
-        return part | self._band | by_query | {"by_key": lambda: by_key}
+        part = {name: value for name, value in arguments.items() if name not in self._ignored}
+        return NEUTRAL | part | self._band | by_query | {"by_key": lambda: by_key}
 
 
 def _listing(others: Listed) -> Arguments:

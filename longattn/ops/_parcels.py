@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longattn._spec.dropout import DROPOUT_STREAM
 from longattn._spec.signatures import attention, listed
-from longattn.ops._backends.interface import HEAD_TABLES
+from longattn._spec.signatures.attention import HEAD_TABLES
 from longattn.ops._backends.launch import Arguments
 
 #: A parcel's gradient has so many float32 cells, if a parcel can be that small.

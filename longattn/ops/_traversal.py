@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import CELL_HIGH, CELL_LOW, HIGH, LOW, MARK_SHIFT
+from longattn._spec.signatures.attention import (
+    CELL_HIGH,
+    CELL_LOW,
+    HEAD_TABLES,
+    HIGH,
+    LOW,
+    MARK_SHIFT,
+)
 from longattn.ops import _backends, _compressed, _grids
-from longattn.ops._backends.interface import HEAD_TABLES, Traversal
+from longattn.ops._backends.interface import Traversal
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._strides import unexpanded
 
@@ -17,8 +24,6 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
 }
-_OF_LISTS = "indices", "row_keys", "uneven", "lines", "order"
-PATTERN_TABLES = {*HEAD_TABLES, *_OF_LISTS, "cells", "by_key"}
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 #: The CPU's backward pass opens a tile once in each phase, which a shorter row does not repay.

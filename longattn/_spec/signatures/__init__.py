@@ -15,6 +15,9 @@ ELEMENT = "element"
 INDEX = "index"
 #: CUDA kernels move a row in aligned grains of this size.
 GRAIN_BYTES = 16
+#: What a replay does about a tensor that the caller did not give. A pass allocates a `FILLED` one
+#: and leaves it to its kernels. A `KEPT` one follows from a fixed pattern and the sizes alone.
+FILLED, KEPT = "filled", "kept"
 
 
 class Argument(NamedTuple):
@@ -28,6 +31,7 @@ class Argument(NamedTuple):
     shape: tuple[str | int, ...] = ()
     layout: str = "strided"  # What CUDA needs: "strided", "rows" (last stride 1) or "contiguous".
     optional: bool = False  # An absent tensor is passed as one whose first size is 0.
+    role: str = ""  # A pass that makes a tensor with no role is not replayed.
 
 
 def tensor(

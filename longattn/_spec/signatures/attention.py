@@ -1,6 +1,6 @@
 """The arguments of the attention kernels. `ops._backends.interface` says what they mean."""
 
-from longattn._spec.signatures import ELEMENT, Argument, Signature, tensor
+from longattn._spec.signatures import ELEMENT, FILLED, KEPT, Argument, Signature, tensor
 
 LABEL, FIRST, END = range(3)  # The fields of a segment.
 LOW, HIGH, CELL_LOW, CELL_HIGH = range(4)  # The fields of a box.
@@ -36,9 +36,17 @@ def _shared(name: str, shape: str, dtype: str = "int32") -> Argument:
     return tensor(name, shape, dtype, "rows", optional=True)
 
 
+def _filled(argument: Argument) -> Argument:
+    return argument._replace(role=FILLED)
+
+
+def _kept(argument: Argument) -> Argument:
+    return argument._replace(role=KEPT)
+
+
 def _lists(prefix: str = "") -> tuple[Argument, ...]:
     lists = _shared(f"{prefix}lists", f"batch {prefix}list_heads {prefix}list_rows 2")
-    return lists, _table(f"{prefix}indices", f"{prefix}entries")
+    return _kept(lists), _kept(_table(f"{prefix}indices", f"{prefix}entries"))
 
 
 _COMMON = (
@@ -64,7 +72,8 @@ _CELLS = _table("cells", "cell_heads keys"), Argument("guards")
 _MARKS = _shared("marks", "batch mark_heads queries words")
 _FOLD = Argument("fold")  # So many heads, which see the same keys of one key head, share a tile.
 _GRAD_BIAS = _table("grad_bias", "batch heads bias_rows grad_bias_size", "float32")
-_OUT, _LSE = _rows("out", f"{_QUERIES} value_size"), _table("lse", _QUERIES, "float32", False)
+_OUT = _filled(_rows("out", f"{_QUERIES} value_size"))
+_LSE = _filled(_table("lse", _QUERIES, "float32", False))
 _SOFTMAX = (
     _table("sinks", "heads", "float32"),
     _table("carried_sums", f"{_QUERIES} value_size", "float32"),
@@ -75,23 +84,25 @@ _FORWARD = _OUT, _LSE, *_SOFTMAX
 _CPU_FORWARD = _OUT, _LSE._replace(optional=True), *_SOFTMAX
 _GRAD_OUT = _rows("grad_out", f"{_QUERIES} value_size")
 _RESULTS = _OUT, _LSE, _GRAD_OUT, _table("grad_lse", _QUERIES, "float32")
-_DELTA = _table("delta", _QUERIES, "float32", False)
+_DELTA = _filled(_table("delta", _QUERIES, "float32", False))
 
 
 def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
     return (
-        _rows("grad_query", f"{_QUERIES} size", dtype),
-        _rows("grad_key", f"{keys} size", dtype),
-        _rows("grad_value", f"{keys} value_size", dtype),
+        _filled(_rows("grad_query", f"{_QUERIES} size", dtype)),
+        _filled(_rows("grad_key", f"{keys} size", dtype)),
+        _filled(_rows("grad_value", f"{keys} value_size", dtype)),
     )
 
 
-_CPU_LINES = *_COMMON, *_LINES, _table("dilations", "steps", optional=False)
+_CPU_LINES = *_COMMON, *_LINES, _kept(_table("dilations", "steps", optional=False))
 _CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS, _MARKS
+#: These tables have axes for the batch, and for heads that divide the query heads.
+HEAD_TABLES = tuple(x.name for x in _CPU_TILED if x.optional and "_heads" in str(x.shape[1:2]))
 #: With one split of the keys, neither of these is needed.
 _CPU_SPLITS = (
-    _table("split_sums", "batch heads places splits value_size", "float32"),
-    _table("split_softmax", "batch heads places splits 2", "float32"),
+    _filled(_table("split_sums", "batch heads places splits value_size", "float32")),
+    _filled(_table("split_softmax", "batch heads places splits 2", "float32")),
 )
 #: `share_rows` is the most rows that the caller wants in one task.
 CPU_TILED_FORWARD = Signature(
@@ -105,7 +116,7 @@ CPU_TILED_BACKWARD = Signature(
     *_grads("float32"),
     _GRAD_BIAS,
     _FOLD,
-    _table("portions", "count 7", "int64", False),
+    _kept(_table("portions", "count 7", "int64", False)),
 )
 CPU_DECODE = Signature("decode", *_CPU_LINES, *_CPU_FORWARD, _FOLD, *_CPU_SPLITS)
 CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
@@ -147,9 +158,9 @@ _CUDA_LINES = (
     *map(Argument, ("dilation", "first_head", "unit_count", "spread", "cuts", "woven", "adding")),
 )
 _CUDA_TILED = *_COMMON, *_LISTS, *_CELLS, _MARKS, *_CUDA_LINES
-_SPLIT_SUMS = _table("split_sums", "slots split_size", "float32")
-_SPLIT_SOFTMAX = _table("split_softmax", "softmax_slots 2", "float32")
-_STATISTICS = _table("statistics", f"{_QUERIES} 2", "float32", False)
+_SPLIT_SUMS = _filled(_table("split_sums", "slots split_size", "float32"))
+_SPLIT_SOFTMAX = _filled(_table("split_softmax", "softmax_slots 2", "float32"))
+_STATISTICS = _filled(_table("statistics", f"{_QUERIES} 2", "float32", False))
 _CUDA_TILED_BACKWARD = *_CUDA_TILED, _GRAD_OUT, _STATISTICS
 _GRAD_QUERY, *_GRADS_BY_KEY = _grads(ELEMENT)
 #: `grad_bias` has a row for each query from `first_query` on, as far as it goes.
@@ -168,7 +179,7 @@ CUDA_TILED_BACKWARD_KEY = Signature(
     _shared("hulls", "batch hull_heads keys hull_laps 2"),
     *_grads(ELEMENT, "batch result_heads keys")[1:],
     _SPLIT_SUMS,
-    _table("split_value_sums", "slots split_value_size", "float32"),
+    _filled(_table("split_value_sums", "slots split_value_size", "float32")),
 )
 CUDA_TILED_BACKWARD_BIAS = Signature("tiled_backward_bias", *_CUDA_TILED_BACKWARD, *_WAVE)
 CUDA_TILED_MERGE = Signature(

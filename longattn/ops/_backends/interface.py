@@ -13,8 +13,6 @@ from longattn.ops._sums import ordered_sum
 #: A window's forward launches are replayed as a cache grows. So on the CPU the number of keys may
 #: decide them only through how `band_keys` compares with multiples of this.
 KEY_STEP = 128
-#: These tables have axes for the batch, and for heads that divide the query heads.
-HEAD_TABLES = "boxes", "lists", "marks"
 INPUTS = "query", "key", "value"
 Inputs = tuple[Tensor, Tensor, Tensor]
 

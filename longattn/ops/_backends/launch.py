@@ -44,7 +44,7 @@ def name_and_absent(
             dtype=dtype if kind == ELEMENT else getattr(torch, kind),
             device=device or "cpu",
         )
-        for name, kind, shape, _, optional in signature.arguments
+        for name, kind, shape, _, optional, _ in signature.arguments
         if optional
     }
     return f"{signature.name}_{str(dtype).removeprefix('torch.')}{suffix}", absent

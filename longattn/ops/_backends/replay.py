@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from longattn import runtime
-from longattn._spec.signatures import Signature
+from longattn._spec.signatures import FILLED, KEPT, Signature
 from longattn.ops import _backends
 from longattn.ops._backends.interface import INPUTS, Inputs, TiledLauncher
 from longattn.ops._backends.launch import Arguments, stand_in
 
-#: What a pass allocates and leaves to its kernels to fill. Its results come first.
-_NEW: tuple[str, ...] = "out", "lse", "grad_query", "grad_key", "grad_value", "delta", "statistics"
-_NEW += "split_sums", "split_value_sums", "split_softmax"
-#: What follows from a fixed pattern and the sizes alone.
-_KEPT = {"dilations", "portions", "lists", "indices", "transposed_lists", "transposed_indices"}
 _MOST_REPLAYS = 8
 _Launch = tuple[str, Signature, Arguments]
 
@@ -73,14 +68,19 @@ def _recorded(
     layout_of: Callable[[Tensor], tuple[Any, ...]],
 ) -> _Replay | None:
     """Return None if the pass used any other tensor, such as a copy of an input or of a result."""
-    made = (x[name] for name in _NEW if name not in given for _, _, x in launches if name in x)
-    new = {id(x): x for x in made if x.numel()}  # By identity, as one may have several names.
-    if [*map(id, results)] != [*new][: len(results)]:
+    filled = {  # By identity, as one may have several names.
+        id(x): x
+        for _, signature, arguments in launches
+        for name, *_, role in signature.arguments
+        if role == FILLED and name not in given and (x := arguments[name]).numel()
+    }
+    new = {id(x): x for x in results} | filled
+    if len(new) > len(filled):
         return None
     steps = []
     for kernel, signature, arguments in launches:
         places, constants = {}, list[Any]()
-        for name, *_ in signature.arguments:
+        for name, *_, role in signature.arguments:
             value = arguments[name]
             is_tensor = isinstance(value, Tensor)
             absent = is_tensor and not value.numel()
@@ -88,7 +88,7 @@ def _recorded(
                 places[name] = len(given) + [*new].index(id(value))
             elif name in given and value is given[name]:
                 places[name] = [*given].index(name)
-            elif absent or (name not in given and (name in _KEPT or not is_tensor)):
+            elif absent or (name not in given and (role == KEPT or not is_tensor)):
                 places[name] = len(given) + len(new) + len(constants)
                 constants.append(stand_in(value) if is_tensor else value)
             else:
