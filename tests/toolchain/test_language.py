@@ -1,9 +1,12 @@
 """The kernels' language refuses what would give wrong numbers, and says each formula once."""
 
+import re
+
 import pytest
 
 from longattn._spec.targets import CPU_TARGETS
 from longattn.compiler import ir, scoring
+from longattn.compiler.build.cpu import lower
 from longattn.compiler.build.sources import load_generator
 from longattn.compiler.cpu.program import Function, Variable, Workspace, index
 from longattn.compiler.cpu.vector import Vectors
@@ -126,3 +129,15 @@ def test_one_edit_changes_the_soft_cap_of_every_attention_kernel(monkeypatch):
             assert str(marker) in text and "tanh" not in text, kernel.name
             changed += 1
     assert changed == 7 + 7
+
+
+def test_loads_double_the_lanes_of_paired_products():
+    """LLVM must not see through the second address. It would then shuffle between the products."""
+    target = CPU_TARGETS[0]
+    kernel = next(x for x in cpu_catalogue.kernels(target) if x.name == "tiled_forward_float32")
+    function = load_generator(kernel.generator)(
+        kernel.name, target, **kernel.options, **kernel.tile
+    )
+    text = lower.llvm_module(function, target).inspect_source("s")
+    sources = re.findall(r"vmovs[lh]dup\s+(\S+), %zmm", text)
+    assert sources and not any(source.startswith("%") for source in sources)

@@ -1,10 +1,15 @@
 """Which products the tiled kernels of each CPU target use."""
 
 from longattn.compiler.isa.packed_cores import DotCores, MatrixCores
+from longattn.compiler.isa.paired_cores import PairedCores
 from longattn.compiler.isa.vector_cores import VectorCores
 from longattn.compiler.isa.vectors import Vectors
 
-_CORES: dict[str, type[VectorCores]] = {"avx512bf16": DotCores, "neonbf16": MatrixCores}
+_CORES: dict[str, type[VectorCores]] = {
+    "avx512": PairedCores,
+    "avx512bf16": DotCores,
+    "neonbf16": MatrixCores,
+}
 
 
 def cores_for(v: Vectors, height: int, vectors: int, widest: int) -> VectorCores:

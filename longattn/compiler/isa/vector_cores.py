@@ -134,6 +134,7 @@ class VectorCores:
                 sums = self._in_part(
                     part, (begin * self.depth, end * self.depth), left, weights, sums
                 )
+            sums = self._as_rows(sums)
             for r, row in enumerate(sums):
                 for i, c in enumerate(self.columns):
                     old = v.load(target, (r, c))
@@ -154,18 +155,24 @@ class VectorCores:
 
         def strip(column: Expr, vectors: int) -> None:
             source = rows.moved(0, column)
-            with loop(steps(span.count, self.height)) as group:
-                t = let(group * self.height)
+            height = self.height if vectors <= self.vectors else self.height // 2
+            with loop(steps(span.count, height)) as group:
+                t = let(group * height)
                 factors, target = weights.moved(t), sums.moved(t, column)
-                start = v.load_tile(target, self.height, vectors)
+                start = v.load_tile(target, height, vectors)
                 begin = select(t >= span.early_end, index(middle), 0)
-                end = select(t + self.height <= span.late_begin, minimum(live, middle), live)
+                end = select(t + height <= span.late_begin, minimum(live, middle), live)
                 v.store_tile(target, self._product((begin, end), Operand(factors), source, start))
 
-        v.in_groups(let(steps(size, v.lanes)), self.vectors, strip)
+        v.in_groups(let(steps(size, v.lanes)), self._widest_strip, strip)
 
     def clear_after(self, weights: Array, count: Expr, rows: int) -> None:
         self.v.store_tile(weights.moved(count), self.v.zeros(rows, self.vectors))
+
+    @property
+    def _widest_strip(self) -> int:
+        """The vectors of `spread`'s register tile. With more than usual, it is half as high."""
+        return self.vectors
 
     def _cover(self, size: Expr, tile: Callable[[Expr, int], None]) -> None:
         """Call `tile(first, height)` for a head's columns. Tiles of 6 leave the last to 4s."""
@@ -185,6 +192,10 @@ class VectorCores:
             return [(0, count, early)]
         both = slice(0, self.vectors)
         return [(0, late_begin, early), (late_begin, early_end, both), (early_end, count, late)]
+
+    def _as_rows(self, sums: Tile) -> Tile:
+        """Undo any order in which `_product` keeps the sums of a transposed operand."""
+        return sums
 
     def _in_part(self, part: slice, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
         """`_product` for some vectors of a tile. The others stay as they are."""

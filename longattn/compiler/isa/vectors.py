@@ -286,7 +286,7 @@ class Vectors:
         values = [let(value) for value in values]
         while len(values) > 1:
             half = len(values) // 2
-            pairs = [self._exchange(values[n], values[n + half], half) for n in range(half)]
+            pairs = [self.exchange(values[n], values[n + half], half) for n in range(half)]
             values = [let(low + high) for low, high in pairs]
         return values[0]
 
@@ -304,11 +304,11 @@ class Vectors:
             for n in range(self.lanes):
                 if not n & distance:
                     m = n + distance
-                    result[n], result[m] = self._exchange(result[n], result[m], distance)
+                    result[n], result[m] = self.exchange(result[n], result[m], distance)
             distance //= 2
         return result
 
-    def _exchange(self, a: Expr, b: Expr, distance: int) -> tuple[Expr, Expr]:
+    def exchange(self, a: Expr, b: Expr, distance: int) -> tuple[Expr, Expr]:
         """Swap the odd runs of `distance` lanes in `a` with the even ones in `b`."""
         lanes = range(self.lanes)
         low = [self.lanes + n - distance if n & distance else n for n in lanes]
