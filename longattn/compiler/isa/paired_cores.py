@@ -10,6 +10,7 @@ from tvm import tirx
 from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Expr, let
 from longattn.compiler.isa.vector_cores import Operand, Terms, Tile, VectorCores
+from longattn.compiler.isa.vectors import Vectors
 
 
 class PairedCores(VectorCores):
@@ -20,7 +21,7 @@ class PairedCores(VectorCores):
 
     @property
     def _widest_strip(self) -> int:
-        return 2 * self.vectors if self.height > 2 * self.vectors else self.vectors
+        return 2 * self.vectors
 
     def _product(self, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
         if not left.transposed:
@@ -46,6 +47,11 @@ class PairedCores(VectorCores):
     def _as_rows(self, sums: Tile) -> Tile:
         both = (map(self.v.exchange, even, odd, [1] * len(odd)) for even, odd in _pairs(sums))
         return [list(row) for pair in both for row in zip(*pair, strict=True)]
+
+
+def paired_if_fewer(v: Vectors, height: int, vectors: int, widest: int) -> VectorCores:
+    """Pairs halve a tile's broadcasts, and double its other loads."""
+    return (PairedCores if height > 2 * vectors else VectorCores)(v, height, vectors, widest)
 
 
 def _pairs(tile: Tile) -> list[tuple[list[Expr], list[Expr]]]:
