@@ -33,7 +33,7 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
         cleared = Variable(clear_begin)
 
         def clear_before(key: Expr) -> None:
-            """Rows are zeroed as late as can be, when they have been prefetched."""
+            """Rows are zeroed as late as can be. In a plain band, they have been prefetched."""
             start, stop = let(cleared.value), let(ir.minimum(key, clear_end))
             for grad in (a.grad_key, a.grad_value):
                 with loop(start, stop) as row:

@@ -1,7 +1,7 @@
 """Fetches the rows that a sweep needs next, a few before each register tile.
 
 Processors do not foresee them, least of all in transposed or dilated inputs. Such rows also share
-few of the cache's sets, so one that comes a whole chunk early is gone again when it is wanted.
+few of the cache's sets, so only keys and values come a chunk early: more would push each other out.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,16 +14,19 @@ _LEAD = 64  # So many rows after the tile at work, the queries' inputs are fetch
 
 
 class Prefetcher:
-    """Three cursors: over the rows that tiles read, those that they write, and a chunk's keys."""
+    """Has cursors over the rows that tiles read, over those that they write, and over keys.
+
+    The last fetches the next chunk's keys and values, and this one's `key_outputs`.
+    """
 
     def __init__(
-        self, chunk: Chunk, inputs: list[Array], outputs: list[Array], of_keys: Sequence[Array]
+        self, chunk: Chunk, inputs: list[Array], outputs: list[Array], key_outputs: Sequence[Array]
     ) -> None:
         self._chunk, self._stretch = chunk, chunk.stretch
         self._streams = (inputs, Variable(0)), (outputs, Variable(0))
         head = self._stretch.batch, self._stretch.key_head
         self._keys = self._stretch.tiling.scoring.key_rows(*head)
-        self._grads = [x.at(*head) for x in of_keys]
+        self._grads = [x.at(*head) for x in key_outputs]
 
     def start_chunk(self, following: Expr, last_lap: Expr) -> None:
         """`following` is the first key that a later chunk may have."""
