@@ -43,7 +43,7 @@ class Replays:
         if replay := self._known.get(kind):
             layouts, count, steps = replay
             new: tuple[Tensor, ...] = ()
-            for layout in layouts:  # For so few, this is quicker than a comprehension or `starmap`.
+            for layout in layouts:  # For so few, a loop is quicker than `starmap`.
                 new += (self._tensors.new_tensor(*layout),)
             tensors = (*inputs, *given.values(), *new) if given else inputs + new
             for name, pick, constants in steps:
