@@ -4,8 +4,9 @@ These multiply units of `depth` neighbours along the summed axis, and add in flo
 packed from float32 scratch, which is exact for inputs. Weights are rounded, as on a GPU.
 """
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tvm import tirx
 from tvm.ir import StringImm
@@ -124,9 +125,10 @@ class MatrixCores(PackedCores):
     ) -> Tile:
         rows, columns = range(0, len(start), 2), range(len(start[0]))
         sums = local((len(start), len(columns)), self.v.dtype)
+        swap = functools.partial(self.v.exchange, distance=2)  # Two rows to two squares, or back.
         for r in rows:
             for c in columns:
-                sums[r, c], sums[r + 1, c] = _swap([start[r][c], start[r + 1][c]])
+                sums[r, c], sums[r + 1, c] = swap(start[r][c], start[r + 1][c])
         with loop(units) as unit:
             right = [[vector(unit, c, n) for n in range(2)] for c in columns]
             for r in rows:
@@ -135,11 +137,5 @@ class MatrixCores(PackedCores):
                 for c in columns:
                     for n, other in enumerate(right[c]):
                         sums[r + n, c] = self._step(sums[r + n, c], left, other)
-        pairs = [[_swap([sums[r, c], sums[r + 1, c]]) for c in columns] for r in rows]
+        pairs = [[swap(sums[r, c], sums[r + 1, c]) for c in columns] for r in rows]
         return [[pair[n] for pair in row] for row in pairs for n in range(2)]
-
-
-def _swap(vectors: Sequence[Expr]) -> list[Expr]:
-    """Turn two rows of four into two squares, or back."""
-    both = [let(vector) for vector in vectors]
-    return [let(tirx.Shuffle(both, order)) for order in ([0, 1, 4, 5], [2, 3, 6, 7])]
