@@ -51,8 +51,9 @@ def transpose_table(table: Tensor, column_count: int) -> tuple[Tensor, Tensor]:
     """
     *stack, rows, slots = table.shape
     layers = math.prod(stack)
-    table = table.long().reshape(layers, rows * slots)
-    first = torch.arange(layers, device=table.device)[:, None] * column_count
+    table = table.reshape(layers, rows * slots)
+    dtype = torch.int32 if layers * column_count < 2**31 else torch.int64  # Sorts sooner.
+    first = torch.arange(layers, dtype=dtype, device=table.device)[:, None] * column_count
     table = (table + first).masked_fill((table < 0) | (table >= column_count), -1)
     by_column, order = group(table.flatten(), layers * column_count)
     return by_column, order // slots % rows

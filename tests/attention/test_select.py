@@ -152,3 +152,20 @@ def test_learned_blocks_and_a_learned_bias_train_like_their_dense_twin():
     ours, dense = losses(longattn.attention), losses(lambda *x, **y: oracle.attention(*x, **y)[0])
     assert dense[-1] < dense[0] / 2
     assert ours == pytest.approx(dense, abs=5e-3)
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+def test_rows_that_are_read_often_give_the_same_bits_in_any_layout(dtype):
+    """Transposed ones are then copied. With AVX-512, these sizes also make zones."""
+    inputs = oracle.inputs(300, 1100, size=300, value_size=260, dtype=dtype)
+    spread = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs]
+    pattern = Select(table(1, 2, 300, 130, high=1100))
+    expected = oracle.check(*inputs, pattern)
+
+    def run():
+        results = oracle.check(*spread, pattern)
+        assert all(map(torch.equal, results, expected))
+        assert [x.stride() for x in results[2:]] == [x.stride() for x in spread]
+        return results
+
+    oracle.assert_repeatable(run)

@@ -120,7 +120,9 @@ CPU_TILED_BACKWARD = Signature(
 )
 CPU_DECODE = Signature("decode", *_CPU_LINES, *_CPU_FORWARD, _FOLD, *_CPU_SPLITS)
 CPU_DECODE_GROUPED = Signature("decode_grouped", *CPU_DECODE.arguments)
-CPU_GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_CPU_FORWARD, _FOLD)
+#: A query names about one key in `spacing`.
+_ZONES = Argument("spacing"), Argument("share_rows")
+CPU_GATHER_FORWARD = Signature("gather_forward", *_COMMON, *_LISTS, *_CPU_FORWARD, _FOLD, *_ZONES)
 CPU_GATHER_GROUPED_FORWARD = Signature("gather_grouped_forward", *CPU_GATHER_FORWARD.arguments)
 CPU_GATHER_BACKWARD = Signature(
     "gather_backward",
@@ -132,6 +134,7 @@ CPU_GATHER_BACKWARD = Signature(
     _GRAD_BIAS,
     _DELTA,
     Argument("one_pass"),
+    *_ZONES,
 )
 #: Each task has a row of `marks`, which are zero before and after.
 CPU_TIDY = Signature(

@@ -45,8 +45,12 @@ class Array(ir.Array):
     shifted = ir.Array.moved
 
     @property
+    def item_bytes(self) -> int:
+        return int("".join(filter(str.isdigit, self.dtype))) // 8
+
+    @property
     def per_line(self) -> int:
-        return CACHE_LINE * 8 // int("".join(filter(str.isdigit, self.dtype)))
+        return CACHE_LINE // self.item_bytes
 
     def prefetch(self, *where: Expr, level: int = 2) -> None:
         """Start to bring a row into the cache of level 1 or 2. No address is an error."""

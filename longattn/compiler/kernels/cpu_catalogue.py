@@ -15,7 +15,7 @@ _TILED_STEPS = (
 )
 _WIDTHS = {"": attention.CPU_TILED_SIZE, "_wide": MAX_HEAD_SIZE}
 _TABLE_DTYPES = "int32", "int64"
-_GATHER_SPACE = {"rows": (1, 2, 4, 8), "vectors": (2, 4, 8)}
+_GATHER_SPACE = {"rows": (1, 2, 4, 8), "vectors": (2, 4, 8), "zone": (0, 256, 512, 1024)}
 _DECODE_SPACE = {"keys": (1, 2, 3, 4, 6, 8), "vectors": (2, 3, 4, 8), "chunk": (12, 24, 32, 48, 96)}
 _PRODUCT_SPACE = {
     "rows": (2, 4, 6, 8),
@@ -44,11 +44,12 @@ def _attention(target: CpuTarget) -> list[Kernel]:
         "chunk": (64, 96, 128, 192, 256),
         "block": (384, 768, 1024, 1536),
     }
-    single = {"rows": 2, "vectors": 4 if wide else 8}, _GATHER_SPACE
-    grouped = {"rows": 2, "vectors": 4 if many else 2}, _GATHER_SPACE
+    # A zone is in kilobytes. Nearly all processors with AVX-512 have 1 MB of second-level cache.
+    single = {"rows": 2, "vectors": 4 if wide else 8, "zone": 512 * wide}, _GATHER_SPACE
+    grouped = {"rows": 2, "vectors": 4 if many else 2, "zone": 0}, _GATHER_SPACE
     alone = {"keys": 4, "vectors": 8, "chunk": 32 if wide else 48}, _DECODE_SPACE
     together = {"keys": 4 if many else 3, "vectors": 4 if many else 3, "chunk": 24}, _DECODE_SPACE
-    forward = "gather.cpu.gather:forward"
+    forward = "gather.cpu.forward:generate"
     tiled = []
     for step, (suffix, widest) in itertools.product(_TILED_STEPS, _WIDTHS.items()):
         tiled += family(*step, tile, space, suffix=suffix, widest=widest)
@@ -62,7 +63,7 @@ def _attention(target: CpuTarget) -> list[Kernel]:
         *family(attention.CPU_DECODE_GROUPED, "decode.cpu:generate", *together, bundle=4),
         *family(attention.CPU_GATHER_FORWARD, forward, *single, heads=1),
         *family(attention.CPU_GATHER_GROUPED_FORWARD, forward, *grouped, heads=4),
-        *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.gather:backward", *single),
+        *family(attention.CPU_GATHER_BACKWARD, "gather.cpu.backward:generate", *single),
         *family(attention.CPU_TIDY, "gather.cpu.tidy:generate", {}, {}, _TABLE_DTYPES),
         *family(attention.CPU_MARK, "tiled.cpu.marks:generate", {}, {}, _TABLE_DTYPES),
     ]

@@ -13,6 +13,7 @@ from longattn.ops._backends.launch import launch
 
 GRAD_DTYPE = torch.float32
 NEEDS_LSE = False
+_TASKS_PER_THREAD = 4
 
 #: Takes what `layout_of` returns. It is Inductor's, and a third quicker than `new_empty`.
 new_tensor = _empty_strided_cpu
@@ -33,6 +34,11 @@ def int_table(values: tuple[int, ...], device: torch.device | None = None) -> Te
     return constant(values, torch.int32)
 
 
+def share_rows(tensor: Tensor) -> int:
+    """Return the most rows for one task, so that all threads have several."""
+    return -(-tensor.shape[:3].numel() // (_TASKS_PER_THREAD * torch.get_num_threads()))
+
+
 def dense_rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(3) == 1 else tensor.contiguous()
 
@@ -45,7 +51,7 @@ def tidy(table: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Return the `lists` and `indices` of a table's rows. Spare indices are out of range."""
     rows, words = table.shape[:3], limit // 64 + limit // 64**2 + 3
     lists, indices = (table.new_empty((*rows, n), dtype=torch.int32) for n in (2, table.shape[3]))
-    tasks = min(rows.numel(), 4 * torch.get_num_threads())
+    tasks = min(rows.numel(), _TASKS_PER_THREAD * torch.get_num_threads())
     marks = table.new_zeros((tasks, words + 8), dtype=torch.int64)  # They share no cache line.
     arguments = {"table": table, "indices": indices, "lists": lists, "marks": marks, "limit": limit}
     launch(CPU_TIDY, table, arguments)

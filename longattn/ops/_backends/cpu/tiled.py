@@ -17,12 +17,10 @@ from longattn._spec.signatures.attention import (
 )
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
-from longattn.ops._backends.cpu._tensors import constant, int_table
+from longattn.ops._backends.cpu._tensors import constant, int_table, share_rows
 from longattn.ops._backends.interface import KEY_STEP, Inputs, band_keys, bias_rows, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _loader
-
-_TASKS_PER_THREAD = 4
 
 
 def forward(arguments: Arguments) -> None:
@@ -52,8 +50,7 @@ def _forward(arguments: Arguments) -> None:
     if listed or (decoding and decode.split(arguments)):
         arguments["share_rows"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
     else:
-        rows, tasks = query.numel() // query.shape[3], _TASKS_PER_THREAD * get_num_threads()
-        arguments["share_rows"] = -(-rows // tasks)
+        arguments["share_rows"] = share_rows(query)
     launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 
 

@@ -6,39 +6,34 @@ Rows are read in place, with vectors along the head, so their last stride must b
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Expr, Variable, branch, let, loop, when
 from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
+from longattn.compiler.kernels.gather.cpu.zones import Part, Party, Zones
 
 _CHUNK = 128  # Neighbours at a time.
 _AHEAD = 16  # How many neighbours lie between a prefetch and its use.
-
-
-@dataclass(frozen=True)
-class Entries:
-    """The entries `[begin, end)` of a list. Each names `size` tokens, below `length`."""
-
-    indices: Array
-    begin: Expr
-    end: Expr
-    size: Expr
-    length: Expr
-    filters: Expr  # If false, `keeps` always holds.
-    keeps: Callable[[Expr], Expr]  # Of a position.
+_OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
 class Neighbours:
     """The positions of some of a token's neighbours, and after those, guesses to prefetch."""
 
     def __init__(
-        self, scoring: CpuScoring, space: Workspace, rows: int, vectors: int, heads: int = 1
+        self,
+        scoring: CpuScoring,
+        space: Workspace,
+        zones: Zones,
+        rows: int,
+        vectors: int,
+        heads: int = 1,
     ) -> None:
         """Score `rows` neighbours, and read `vectors` of a row, at a time, for up to `heads`."""
         self.scoring, self.v, self._space = scoring, scoring.v, space
         self._rows, self._vectors = rows, vectors
+        self._prefetches = not zones.several  # A zone's rows are in the cache.
         self._capacity = _CHUNK + _AHEAD + self.v.lanes
         self.positions, self.biases = self.array("int32"), self.array()
         self._partial = [space.array((self._capacity, self.v.lanes)) for _ in range(heads)]
@@ -48,11 +43,43 @@ class Neighbours:
         return self._space.array((self._capacity,), dtype)
 
     @contextmanager
-    def each(self, entries: Entries) -> Iterator[None]:
-        """Loop over chunks of the neighbours that are kept."""
-        v, indices, size = self.v, entries.indices, entries.size
-        total = let(ir.maximum(entries.end - entries.begin, 0) * size)
-        entry, offset = Variable(entries.begin), Variable(0)
+    def of_queries(
+        self,
+        party: Party,
+        lists: Array,
+        head: tuple[Expr, Expr],
+        wanted: Callable[[Expr], Expr] | None = None,
+    ) -> Iterator[Expr]:
+        """Loop over queries with the chunks of their keys. Only documents hide a list's start."""
+        s, a = self.scoring, self.scoring.a
+        indices, size = a.indices, a.listed_size
+
+        def whole(i: Expr) -> Part:
+            row = lists.at(block_of(i, a.block_size))
+            begin, length = let(index(row[0])), Variable(a.keys)
+            end = Variable(ir.select(wanted(i), index(row[1]), begin) if wanted else index(row[1]))
+            with when(s.hides):
+                length.value = s.bounds((*head, i), 1).high + 1
+                end.value = ir.bisect(begin, end.value, lambda n: indices[n] * size < length.value)
+            return Part(begin, end.value, length.value)
+
+        def keeps(j: Expr) -> Expr:
+            real = index(s.is_real(head[0], j))
+            return ir.read(s.segmented, lambda: s.allows((*head, i), j), real) != 0
+
+        with (
+            party.visits(indices, size, whole) as (i, part),
+            self.each(indices, size, part, ir.any_of(s.masked, s.segmented), keeps),
+        ):
+            yield i
+
+    @contextmanager
+    def each(
+        self, indices: Array, size: Expr, part: Part, filters: Expr, keeps: Callable[[Expr], Expr]
+    ) -> Iterator[None]:
+        """Loop over chunks of the neighbours, `size` to an entry. `keeps` counts if `filters`."""
+        v, total = self.v, let(ir.maximum(part.end - part.begin, 0) * size)
+        entry, offset = Variable(part.begin), Variable(0)
 
         def advance(tokens: Expr) -> Expr:
             first = let(indices[entry.value] * size + offset.value)
@@ -71,14 +98,14 @@ class Neighbours:
             count, taken = Variable(0), let(end - begin)
 
             def filtered() -> None:
-                with loop(taken), when((found := advance(1)) < entries.length):
-                    append(self.positions, count, found, entries.keeps(found))
+                with loop(taken), when((found := advance(1)) < part.length):
+                    append(self.positions, count, found, keeps(found))
 
             def blocks() -> None:
                 left = Variable(taken)
                 with ir.repeat_while(left.value > 0):
                     first = advance(run := let(ir.minimum(size - offset.value, left.value)))
-                    kept = ir.clamp(entries.length - first, 0, run)
+                    kept = ir.clamp(part.length - first, 0, run)
                     with v.each(kept) as at:
                         v.store(self.positions, count.value + at, v.ramp(first + at))
                     count.value, left.value = count.value + kept, left.value - run
@@ -86,14 +113,22 @@ class Neighbours:
             def whole() -> None:
                 copy(0, taken)
                 count.value, entry.value = taken, entry.value + taken
-                for n in range(0, _CHUNK, indices.per_line):
+                for n in range(0, _CHUNK * self._prefetches, indices.per_line):
                     indices.prefetch_line(entry.value + _CHUNK + n)
 
-            branch(entries.filters, filtered, lambda: branch(size > 1, blocks, whole))
+            branch(filters, filtered, lambda: branch(size > 1, blocks, whole))
             self.count = let(count.value)
             with when(self.count > 0):
-                copy(self.count, let(ir.minimum(indices.shape[0] - entry.value, _AHEAD)))
+                if self._prefetches:
+                    copy(self.count, let(ir.minimum(indices.shape[0] - entry.value, _AHEAD)))
                 yield
+
+    def prefetch_next_head(self, head: tuple[Expr, Expr], i: Expr) -> None:
+        """Stream the next head's keys out of memory, before a graph asks for them at random."""
+        s = self.scoring
+        with when(self._prefetches, head[1] + 1 < s.a.key_heads, i < s.a.keys):
+            for rows in s.key_rows(head[0], head[1] + 1):
+                rows.prefetch(i)
 
     def fetch_biases(self, bias: Callable[[Expr], Expr]) -> None:
         """Ready `score` for a row, given the bias for a neighbour's position."""
@@ -172,6 +207,15 @@ class Neighbours:
 
     def _row(self, rows: Array, t: Expr, fetched: list[Expr]) -> Array:
         """Return a neighbour's row, and prefetch some columns of a later one's."""
-        for column in fetched[:: rows.per_line // self.v.lanes]:
+        for column in fetched[:: rows.per_line // self.v.lanes] if self._prefetches else ():
             rows.at(self.positions[t + _AHEAD]).prefetch_line(column)
         return rows.at(self.positions[t])
+
+
+def block_of(token: Expr, size: Expr) -> Expr:
+    return let(ir.read(size > 1, lambda: ir.div(token, size), token))
+
+
+def prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
+    for tensor in tensors:
+        tensor.prefetch(where[0], where[1], where[2] + _OWN_AHEAD, level=1)
