@@ -86,6 +86,7 @@ def test_any_list_with_the_same_bits_at_any_thread_count(name, changes):
         {"global_mask": random(1, KEYS) < 0.01, "q_offset": 40},
         {"q_offset": (random(1, QUERIES) * 400).long() - 200},
         {"bias": random(QUERIES, KEYS)},
+        {"bias": random(QUERIES, 1)},
         {"bias": longattn.RelativeBias(random(2, 300), 200)},
     ],
     ids=lambda options: next(iter(options)),

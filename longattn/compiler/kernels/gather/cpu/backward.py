@@ -48,8 +48,8 @@ def generate(a: Declared, v: Vectors, zone: int, **tile: int) -> None:
 
     width, item = a.size + a.value_size, a.key.item_bytes
     with_grads = width * ir.select(one_pass, index(item + a.grad_key.item_bytes), item)
-    # A shared row of `grad_bias` would get its terms in an order that depends on the parties.
-    visitors = ir.select(rows < a.queries, 0, a.queries)
+    # Zones and parties depend on the threads here, and would regroup the terms of `grad_bias`.
+    visitors = ir.select(ir.given(a.grad_bias), 0, a.queries)
     in_zones(a, v, zone, (visitors, a.keys), with_grads, by_queries)
     with when(ir.negate(one_pass)):
         in_zones(a, v, zone, (a.keys, a.queries), width * item, by_keys)
