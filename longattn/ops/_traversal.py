@@ -23,6 +23,7 @@ NEUTRAL: Arguments = {
     **dict.fromkeys(("listed_size", "longest", "guards", "bias_kind", "origin"), 0),
     **dict.fromkeys(("threshold", "suspend", "adding"), 0),
     "boost": 1.0,
+    "line_heads": 1,
 }
 #: Smaller blocks would leave a tile nearly empty.
 _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
@@ -30,6 +31,8 @@ _LEAST_TILED_BLOCK, _LEAST_TILED_ROWS = 8, 16
 _LEAST_TRAINED_KEYS = 256
 #: A gathered key costs three to six in a tile, so up to here tiles score all and hide the rest.
 _KEYS_PER_PICK, _LEAST_MARKED_PICKS = 4, 64
+#: To go by block, a query opens a tile for each pick, and a call sorts its table.
+_LEAST_PICKED_BLOCK, _LEAST_PICKERS, _LEAST_LINE = 64, 512, 32
 
 Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
@@ -72,7 +75,12 @@ def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
 
 
 def family(
-    traversal: Traversal, settings: Arguments, on_cpu: bool, inference: bool, drops: bool
+    traversal: Traversal,
+    settings: Arguments,
+    sizes: Sizes,
+    on_cpu: bool,
+    inference: bool,
+    drops: bool,
 ) -> str:
     """Choose the kernels. Heads that share a row may fill up a tile, but not with dropout."""
     if "lists" not in settings or "lines" in settings:
@@ -80,12 +88,21 @@ def family(
     if traversal.adjacency is not None:
         return "tiled" if traversal.block_size else "gather"
     rows, keys = traversal.block_size, settings["row_keys"]
+    if on_cpu and rows == 1 and keys and _fills_lines(settings, sizes, drops):
+        return "by_block"
     # CUDA's backward pass also makes tiles of a block of keys.
     trains = keys >= _LEAST_TRAINED_KEYS if on_cpu else traversal.key_block >= _LEAST_TILED_BLOCK
     if not drops and (inference or trains) and rows * settings["fold"] >= _LEAST_TILED_ROWS:
         return "tiled"
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
+
+
+def _fills_lines(settings: Arguments, sizes: Sizes, drops: bool) -> bool:
+    """Say whether enough queries pick each block of keys, on average, to take it in tiles."""
+    (_, _, queries, keys), size = sizes, settings["listed_size"]
+    rows = queries * (1 if drops else settings["fold"]) * size // keys
+    return size >= _LEAST_PICKED_BLOCK and queries >= _LEAST_PICKERS and rows >= _LEAST_LINE
 
 
 def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:

@@ -68,7 +68,7 @@ PATTERNS = {
     "keys": lambda: Select(table(1, 2, QUERIES, 90, high=KEYS)),
     "shared": lambda: Select(table(QUERIES, 90, high=KEYS), causal=True),
     "blocks": lambda: Select(table(-(-QUERIES // 3), 4, high=KEYS // 23), (3, 23), causal=True),
-    "blocks past a zone": lambda: Select(table(QUERIES, 1, high=1), (1, 300)),
+    "blocks past a zone": lambda: Select(table(QUERIES // 2, 1, high=1), (2, 300)),
 }
 
 

@@ -6,6 +6,7 @@ LABEL, FIRST, END = range(3)  # The fields of a segment.
 LOW, HIGH, CELL_LOW, CELL_HIGH = range(4)  # The fields of a box.
 TOP, TOTAL = range(2)  # The fields of a carried softmax.
 BY_KEY, BY_DISTANCE, SLOPE = range(3)  # The kinds of bias.
+GOING_ON = 2  # On the CPU, a `suspend` that also resumes.
 MARK_SHIFT = 5  # Key `j` is bit `j % 32` of word `j >> MARK_SHIFT` in a row of `marks`.
 #: Unless a bias is `BY_KEY`, either end of its table holds so many equal entries.
 BIAS_MARGIN = 16
@@ -95,7 +96,8 @@ def _grads(dtype: str, keys: str = _KEYS) -> tuple[Argument, ...]:
     )
 
 
-_CPU_LINES = *_COMMON, *_LINES, _kept(_table("dilations", "steps", optional=False))
+_DILATIONS = _kept(_table("dilations", "steps", optional=False))
+_CPU_LINES = *_COMMON, *_LINES, Argument("line_heads"), _DILATIONS
 _CPU_TILED = *_CPU_LINES, *_LISTS, *_CELLS, _MARKS
 #: These tables have axes for the batch, and for heads that divide the query heads.
 HEAD_TABLES = tuple(x.name for x in _CPU_TILED if x.optional and "_heads" in str(x.shape[1:2]))

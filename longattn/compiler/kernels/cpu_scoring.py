@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn._spec.signatures.attention import TOP, TOTAL
+from longattn._spec.signatures.attention import GOING_ON, TOP, TOTAL
 from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, index
 from longattn.compiler.ir import Declared, Expr, Variable, let
 from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.tiled.lines import Lines
 
 
 class CpuScoring(scoring.Scoring):
@@ -19,9 +20,16 @@ class CpuScoring(scoring.Scoring):
         super().__init__(a, v)
         self.v = v
 
-    def dilation(self, head: Expr) -> Expr:
-        """Return one query head's dilation."""
-        return let(index(self.a.dilations[ir.minimum(head, self.a.steps - 1)]))
+    @property
+    def resumes(self) -> Expr:
+        return ir.any_of(super().resumes, ir.equal(self.a.suspend, GOING_ON))
+
+    def lines(self, head: Expr, block_size: Expr, begin: Expr, end: Expr) -> Lines:
+        """Return one query head's lines of the queries `[begin, end)`."""
+        a = self.a
+        dilation = let(index(a.dilations[ir.minimum(head, a.steps - 1)]))
+        part = ir.div(head * a.line_heads, a.heads), a.line_heads
+        return Lines(a, block_size, dilation, begin, end, part)
 
     def bias_row(self, query: tuple[Expr, ...], shared: Expr) -> Array:
         """Return where a query's gradients of the bias go: to its own row, or to a task's."""

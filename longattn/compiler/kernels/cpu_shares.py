@@ -101,7 +101,7 @@ def share_out(
 
     def lines_of(head: Expr) -> tuple[Lines, Expr]:
         """Return the lines, and how many shares the longest has."""
-        lines = Lines(a, block_size, s.dilation(head), index(0), a.queries)
+        lines = s.lines(head, block_size, index(0), a.queries)
         return lines, let(steps(lines.longest * a.fold, most_rows))
 
     most = Variable(0)

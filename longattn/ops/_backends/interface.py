@@ -62,7 +62,7 @@ class Traversal(NamedTuple):
 
 
 class AttentionLauncher(Protocol):
-    """The modules `tiled` and `gather` of a back end.
+    """The modules `tiled` and `gather` of a back end, and the CPU's `by_block`.
 
     Their arguments are a call's settings, its inputs and new results. Inputs are (batch, heads,
     length, size), not empty, and of one dtype. They have passed `readable` of the back end's module
@@ -80,7 +80,8 @@ class AttentionLauncher(Protocol):
       box's too, and `guards` has the top bit of each field. Gather takes one lap and no cells.
     - `lists` give each block of `block_size` queries a range of `indices`, which ascend and each
       name `listed_size` keys. With `lines`, a line is not a block but a range of `order`, which
-      lists `longest` queries at most, ascending. Other queries are left alone.
+      lists `longest` queries at most, ascending. Other queries are left alone. On the CPU,
+      `lines` holds the lines of `line_heads` groups of heads, end to end.
     - `marks`, which only `tiled` takes, hide each key whose bit is not set in a query's row.
       They come with boxes, and without lists or a dilation.
     - `uneven` says that some `lists` may be far longer than others, and that all lie end to end.
@@ -102,8 +103,8 @@ class AttentionLauncher(Protocol):
 
         The log-sum-exp is in natural logarithms, and taken before dropout. With `suspend`, `tiled`
         writes what `empty_carry` allocates instead. Given that, a launch goes on over other keys,
-        and the result is as accurate as one launch. `lse` may be absent unless `_tensors` says that
-        the back end `NEEDS_LSE`.
+        and the result is as accurate as one launch. The CPU does both if `suspend` is `GOING_ON`.
+        `lse` may be absent unless `_tensors` says that the back end `NEEDS_LSE`.
         """
 
     def backward(self, arguments: dict[str, Any]) -> None:

@@ -35,15 +35,24 @@ class Lines:
     """The lines of the tokens `[begin, end)`. `block_size` is 0 for a window."""
 
     def __init__(
-        self, a: Declared, block_size: Expr, dilation: Expr, begin: Expr, end: Expr
+        self,
+        a: Declared,
+        block_size: Expr,
+        dilation: Expr,
+        begin: Expr,
+        end: Expr,
+        part: tuple[Expr, Expr] = (0, 1),
     ) -> None:
+        """`part` says which of how many equal parts of the table `lines` serves."""
         self._a, self._ordered = a, ir.given(a.lines)
         self._blocked, self._size = block_size > 0, let(maximum(block_size, 1))
         self._begin, self._end, self._dilation = begin, end, dilation
         blocks, length = steps(end, self._size) - div(begin, self._size), let(end - begin)
         count = select(self._blocked, blocks, minimum(dilation, length))
         longest = select(self._blocked, minimum(self._size, length), steps(length, dilation))
-        self.count = let(select(self._ordered, ir.as_index(a.line_count), count), "lines")
+        listed = div(ir.as_index(a.line_count), part[1])
+        self._skipped = let(part[0] * listed)
+        self.count = let(select(self._ordered, listed, count), "lines")
         self.longest = let(select(self._ordered, a.longest, longest), "longest")
 
     def line(self, batch: Expr, number: Expr, whole: bool = True) -> Line:
@@ -53,7 +62,7 @@ class Lines:
         first = Variable(select(self._blocked, maximum(start, self._begin), self._begin + number))
         end = Variable(select(self._blocked, minimum(start + self._size, self._end), self._end))
         with ir.when(self._ordered):
-            first.value, end.value = a.lines[batch, number, 0], a.lines[batch, number, 1]
+            first.value, end.value = (a.lines[batch, self._skipped + number, n] for n in (0, 1))
             if not whole:
                 first.value = ir.bisect(first.value, end.value, lambda n: a.order[n] < self._begin)
                 end.value = ir.bisect(first.value, end.value, lambda n: a.order[n] < self._end)

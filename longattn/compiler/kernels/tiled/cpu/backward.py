@@ -15,7 +15,6 @@ from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
 from longattn.compiler.kernels.tiled.cpu.sweep import Sweep
-from longattn.compiler.kernels.tiled.lines import Lines
 
 
 @generator(CPU_TILED_BACKWARD)
@@ -42,7 +41,7 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
 
         with loop(ir.div(group, a.fold)) as unit:
             head = batch, let(key_head * group + unit * a.fold)
-            lines = Lines(a, a.block_size, tiling.scoring.dilation(head[1]), begin, end)
+            lines = tiling.scoring.lines(head[1], a.block_size, begin, end)
             with loop(lines.count) as number:
                 line = lines.line(batch, number, whole=False)
                 with ir.pieces(0, line.count * a.fold, tiling.longest) as (first, stop):
