@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import limits
@@ -18,14 +18,18 @@ import longattn
 SHAPES = {
     "256 keys a query and head, 4 heads": (4, 4, 4, 256, 1),
     "MoBA's 4 blocks of 64 a query and head, 4 heads": (4, 4, 4, 4, 64),
+    "MoBA's 3 blocks of 512 a query and head, 4 heads": (4, 4, 4, 3, 512),
     "DeepSeek's one row of 256 keys for 16 heads": (16, 1, 1, 256, 1),
 }
 GATHER, QUERIES_AT_ONCE, SAMPLE = "torch gather", (16, 32, 64), 256
+FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def run(quick: bool) -> Iterator[Figure]:
     length, (loop, loop_flops) = 512 if quick else 8192, limits.multiply_adds()
     for number, (name, (heads, key_heads, rows, slots, block)) in enumerate(SHAPES.items()):
+        block = min(block, length // 8)
         inputs = [torch.randn(1, n, length, 64) for n in (heads, key_heads, key_heads)]
         each = [torch.rand(length, length // block).topk(slots).indices for _ in range(rows)]
         index = torch.stack(each)[None]
@@ -34,6 +38,8 @@ def run(quick: bool) -> Iterator[Figure]:
                 OURS: functools.partial(ours, index=index, block=block),
                 GATHER: best_gather(inputs, index, block, backward),
             }
+            if block > 1:
+                attentions["SDPA block by block"] = functools.partial(by_block, index, block)
             calls = {key: peers.as_call(x, inputs, backward) for key, x in attentions.items()}
             check_agreement(calls)
             causal = functools.partial(F.scaled_dot_product_attention, is_causal=True)
@@ -117,3 +123,53 @@ def pieces(key: Tensor, value: Tensor, index: Tensor, count: int) -> Iterator[tu
         picked = index[rows].flatten()
         blocks = (x[head].index_select(0, picked) for x in (key, value))
         yield rows, picked, *(x.view(count, -1, 64) for x in blocks)
+
+
+def by_block(index: Tensor, block: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend to each block with the queries that picked it, and merge. No heads share a key."""
+    heads = zip(query[0], key[0], value[0], index[0], strict=True)
+    return torch.stack([ByBlock.apply(*head, block) for head in heads])[None]
+
+
+class ByBlock(torch.autograd.Function):
+    """One head. SDPA's log-sum-exp has no gradient, but its backward pass takes a merged one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, index: Tensor, block: int
+    ) -> Tensor:
+        picked, order = index.flatten().sort()
+        ctx.counts = picked.bincount(minlength=len(key) // block).tolist()
+        ctx.rows, ctx.block = order // index.shape[1], block
+        parts = [FLASH(*each) for each in blocks(ctx, [query], [key, value])]
+        back = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+        outs, lses = (
+            joined(each).index_select(0, back).unflatten(0, index.shape)
+            for each in zip(*parts, strict=True)
+        )
+        out = (lses.softmax(1)[:, None] @ outs)[:, 0]
+        ctx.save_for_backward(query, key, value, out, lses.logsumexp(1))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, out, lse = ctx.saved_tensors
+        parts = [
+            FLASH_BACKWARD(grads, queries, keys, values, outs, lses, 0.0, False)
+            for grads, queries, outs, lses, keys, values in blocks(
+                ctx, [grad, query, out, lse], [key, value]
+            )
+        ]
+        by_pick, grad_key, grad_value = map(joined, zip(*parts, strict=True))
+        grad_query = torch.zeros_like(query).index_add_(0, ctx.rows, by_pick)
+        return grad_query, grad_key, grad_value, None, None
+
+
+def blocks(ctx: Any, of_queries: list[Tensor], of_keys: list[Tensor]) -> Iterator[Any]:
+    """Yield each block's part of all tensors. Some query picks every block."""
+    parts = [x.index_select(0, ctx.rows)[None, None].split(ctx.counts, 2) for x in of_queries]
+    return zip(*parts, *(x[None, None].split(ctx.block, 2) for x in of_keys), strict=True)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(tuple(parts), 2)[0, 0]
