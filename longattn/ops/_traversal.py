@@ -85,24 +85,20 @@ def family(
     """Choose the kernels. Heads that share a row may fill up a tile, but not with dropout."""
     if "lists" not in settings or "lines" in settings:
         return "tiled"
+    rows, sharing = traversal.block_size, 1 if drops else settings["fold"]
+    filled = rows * sharing >= _LEAST_TILED_ROWS
     if traversal.adjacency is not None:
-        return "tiled" if traversal.block_size else "gather"
-    rows, keys = traversal.block_size, settings["row_keys"]
-    if on_cpu and rows == 1 and keys and _fills_lines(settings, sizes, drops):
+        return "tiled" if filled or rows >= (_LEAST_TILED_BLOCK if on_cpu else 1) else "gather"
+    (_, _, queries, length), keys, size = sizes, settings["row_keys"], settings["listed_size"]
+    popular = queries >= _LEAST_PICKERS and queries * sharing * size >= _LEAST_LINE * length
+    if on_cpu and rows == 1 and keys and size >= _LEAST_PICKED_BLOCK and popular:
         return "by_block"
     # CUDA's backward pass also makes tiles of a block of keys.
     trains = keys >= _LEAST_TRAINED_KEYS if on_cpu else traversal.key_block >= _LEAST_TILED_BLOCK
-    if not drops and (inference or trains) and rows * settings["fold"] >= _LEAST_TILED_ROWS:
+    if filled and not drops and (inference or trains):
         return "tiled"
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
-
-
-def _fills_lines(settings: Arguments, sizes: Sizes, drops: bool) -> bool:
-    """Say whether enough queries pick each block of keys, on average, to take it in tiles."""
-    (_, _, queries, keys), size = sizes, settings["listed_size"]
-    rows = queries * (1 if drops else settings["fold"]) * size // keys
-    return size >= _LEAST_PICKED_BLOCK and queries >= _LEAST_PICKERS and rows >= _LEAST_LINE
 
 
 def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:

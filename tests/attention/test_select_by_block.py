@@ -52,7 +52,7 @@ def test_tables_of_any_batch_and_heads(leading, dtype):
         {"dropout_p": 0.3, "softcap": 2.0, "sinks": torch.tensor([1.0, -math.inf])},
         {"segment_ids": torch.arange(KEYS)[None] // 250, "key_mask": random(1, KEYS) < 0.8},
         {"global_mask": random(1, KEYS) < 0.01, "sinks": torch.tensor([1.0, 2.0])},
-        {"q_offset": (random(1, QUERIES) * 400).long() - 200},
+        {"q_offset": (random(1, QUERIES) * 5).long() * 90 - 200},
         {"bias": longattn.Alibi(random(2) / 500), "q_offset": torch.tensor([-30])},
         {"bias": random(QUERIES, KEYS)},
         {"bias": longattn.RelativeBias(random(2, 300), 200)},

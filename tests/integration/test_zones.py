@@ -84,7 +84,7 @@ def test_any_list_with_the_same_bits_at_any_thread_count(name, changes):
         {"dropout_p": 0.3, "softcap": 2.0, "sinks": torch.tensor([1.0, -math.inf])},
         {"segment_ids": torch.arange(KEYS)[None] // 350, "key_mask": random(1, KEYS) < 0.8},
         {"global_mask": random(1, KEYS) < 0.01, "q_offset": 40},
-        {"q_offset": (random(1, QUERIES) * 400).long() - 200},
+        {"q_offset": (random(1, QUERIES) * 5).long() * 90 - 200},
         {"bias": random(QUERIES, KEYS)},
         {"bias": random(QUERIES, 1)},
         {"bias": longattn.RelativeBias(random(2, 300), 200)},

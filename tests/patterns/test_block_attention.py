@@ -24,6 +24,20 @@ def test_per_head_layouts_with_ragged_last_blocks(size, dtype, device):
     oracle.check(*inputs, pattern)
 
 
+@pytest.mark.parametrize(
+    ("size", "heads", "dropout_p", "family"),
+    [(7, 2, 0, "gather"), (8, 2, 0, "tiled"), (2, 8, 0, "tiled"), (2, 8, 0.2, "gather")],
+)
+def test_the_cpu_gathers_blocks_that_would_not_fill_a_tile(
+    size, heads, dropout_p, family, launches
+):
+    pattern = BlockSparse(random_layout(131, 150, size, density=0.2), size, causal=True)
+    inputs = oracle.inputs(131, 150, heads=heads, key_heads=1)
+    options = {"dropout_p": dropout_p, "q_offset": torch.tensor([-9])}
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, pattern, **options))
+    assert launches.count_of(family) == len(launches) > 0
+
+
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(1, 200),

@@ -35,7 +35,8 @@ def backward(arguments: Arguments) -> None:
 
 def _prepared(arguments: Arguments, *read_by_vectors: str) -> Arguments:
     query, keys = arguments["query"], arguments["key"].shape[2]
-    picks = arguments.get("row_keys", len(arguments["indices"]) // query.shape[2])
+    listed = len(arguments["indices"]) * arguments["listed_size"]
+    picks = arguments.get("row_keys", listed // arguments["lists"].shape[1:3].numel())
     sizes = {"spacing": max(keys // max(picks, 1), 1), "share_rows": share_rows(query)}
     return arguments | sizes | {name: dense_rows(arguments[name]) for name in read_by_vectors}
 
