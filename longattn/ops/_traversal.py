@@ -33,6 +33,7 @@ _LEAST_TRAINED_KEYS = 256
 _KEYS_PER_PICK, _LEAST_MARKED_PICKS = 4, 64
 #: To go by block, a query opens a tile for each pick, and a call sorts its table.
 _LEAST_PICKED_BLOCK, _LEAST_PICKERS, _LEAST_LINE = 64, 512, 32
+_KEYS_PER_SLOT = 16  # Sorting an entry, even an empty one, costs what tiles save on so many.
 
 Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
@@ -86,19 +87,26 @@ def family(
     if "lists" not in settings or "lines" in settings:
         return "tiled"
     rows, sharing = traversal.block_size, 1 if drops else settings["fold"]
-    filled = rows * sharing >= _LEAST_TILED_ROWS
     if traversal.adjacency is not None:
-        return "tiled" if filled or rows >= (_LEAST_TILED_BLOCK if on_cpu else 1) else "gather"
-    (_, _, queries, length), keys, size = sizes, settings["row_keys"], settings["listed_size"]
-    popular = queries >= _LEAST_PICKERS and queries * sharing * size >= _LEAST_LINE * length
-    if on_cpu and rows == 1 and keys and size >= _LEAST_PICKED_BLOCK and popular:
+        tiny = on_cpu and rows < _LEAST_TILED_BLOCK and rows * sharing <= _LEAST_TILED_BLOCK
+        return "gather" if tiny or not rows else "tiled"
+    if on_cpu and rows == 1 and _pays_by_block(settings, sizes, sharing):
         return "by_block"
+    keys, filled = settings["row_keys"], rows * sharing >= _LEAST_TILED_ROWS
     # CUDA's backward pass also makes tiles of a block of keys.
     trains = keys >= _LEAST_TRAINED_KEYS if on_cpu else traversal.key_block >= _LEAST_TILED_BLOCK
     if filled and not drops and (inference or trains):
         return "tiled"
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"
+
+
+def _pays_by_block(settings: Arguments, sizes: Sizes, sharing: int) -> bool:
+    (_, _, queries, keys), size, lists = sizes, settings["listed_size"], settings["lists"]
+    if size < _LEAST_PICKED_BLOCK or queries < _LEAST_PICKERS:
+        return False
+    picked, slots = int(lists.diff().sum()), lists.shape[:3].numel() * settings["row_keys"] // size
+    return queries * sharing * size >= _LEAST_LINE * keys and picked * size > _KEYS_PER_SLOT * slots
 
 
 def _of_adjacency(traversal: Traversal, sizes: Sizes) -> Arguments:

@@ -161,6 +161,7 @@ def test_rows_that_are_read_often_give_the_same_bits_in_any_layout(dtype):
     spread = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs]
     pattern = Select(table(1, 2, 300, 130, high=1100))
     expected = oracle.check(*inputs, pattern)
+    oracle.check(spread[0], *(x[:, :1].expand_as(x) for x in spread[1:]), pattern)
 
     def run():
         results = oracle.check(*spread, pattern)
@@ -169,3 +170,11 @@ def test_rows_that_are_read_often_give_the_same_bits_in_any_layout(dtype):
         return results
 
     oracle.assert_repeatable(run)
+
+
+@pytest.mark.parametrize("slots", [0, 1, 40])
+def test_a_mostly_empty_table_of_large_blocks_is_gathered(slots, launches):
+    index = torch.full((600, slots), -1)
+    index[7] = torch.arange(slots)
+    oracle.check(*oracle.inputs(600), Select(index, (1, 64)))
+    assert launches.count_of("gather") > 0 == launches.count_of("tiled")

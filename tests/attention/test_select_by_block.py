@@ -71,12 +71,10 @@ def test_a_shared_bias_is_differentiated_in_parcels(monkeypatch):
     oracle.check(*inputs, Select(picks(2, 3), (1, BLOCK)), bias=bias, dropout_p=0.2)
 
 
-def test_a_launch_for_each_pick_of_the_longest_row(launches):
-    index = torch.full((QUERIES, 40), -1)
-    inputs = oracle.inputs(QUERIES, KEYS)
-    oracle.check(*inputs, Select(index, (1, BLOCK)), sinks=torch.tensor([1.0, 2.0]))
-    index[:, 30], index[300, :9] = 2, torch.arange(9)
-    oracle.check(*inputs, Select(index, (1, BLOCK)))
+def test_a_block_that_all_pick_and_one_long_row(launches):
+    index, inputs = torch.full((2 * QUERIES, 12), -1), oracle.inputs(2 * QUERIES, KEYS)
+    index[:, :4], index[300, 3:] = torch.tensor([8, 0, 3, 2]), torch.arange(9)
+    oracle.assert_repeatable(lambda: oracle.check(*inputs, Select(index, (1, BLOCK))))
     launches.clear()
     longattn.attention(*inputs, Select(index, (1, BLOCK)))
     assert launches.count_of("tiled_forward") == 9

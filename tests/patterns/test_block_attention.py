@@ -26,7 +26,7 @@ def test_per_head_layouts_with_ragged_last_blocks(size, dtype, device):
 
 @pytest.mark.parametrize(
     ("size", "heads", "dropout_p", "family"),
-    [(7, 2, 0, "gather"), (8, 2, 0, "tiled"), (2, 8, 0, "tiled"), (2, 8, 0.2, "gather")],
+    [(7, 1, 0, "gather"), (8, 1, 0, "tiled"), (2, 5, 0, "tiled"), (2, 5, 0.2, "gather")],
 )
 def test_the_cpu_gathers_blocks_that_would_not_fill_a_tile(
     size, heads, dropout_p, family, launches

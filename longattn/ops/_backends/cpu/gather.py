@@ -6,9 +6,11 @@ from longattn._spec.signatures import attention as signatures
 from longattn.ops._backends.cpu._tensors import dense_rows, share_rows
 from longattn.ops._backends.interface import INPUTS, bias_rows, transposed
 from longattn.ops._backends.launch import Arguments, launch
+from longattn.ops._strides import unexpanded
 
 _BIAS_ROWS = 64  # The most runs of queries that may add to a bias's gradient side by side.
 _MANY_READS = 32  # Of each gathered row, on average. So many repay a copy.
+_MANY_ROWS = 512  # Fewer fit in the cache however they lie.
 
 
 def forward(arguments: Arguments) -> None:
@@ -46,6 +48,11 @@ def _compact(own: Arguments, *names: str) -> Arguments:
 
     Such rows share few of the cache's sets.
     """
-    if min(own["query"].shape[2], own["key"].shape[2]) < _MANY_READS * own["spacing"]:
+    lengths = own["query"].shape[2], own["key"].shape[2]
+    if min(lengths) < _MANY_READS * own["spacing"] or max(lengths) < _MANY_ROWS:
         return {}
-    return {x: own[x].contiguous() for x in names if own[x].stride(2) >= 2 * own[x].shape[3]}
+    return {
+        name: x[unexpanded(x.stride()[:2])].contiguous().expand_as(x)
+        for name in names
+        if (x := own[name]).stride(2) >= 2 * x.shape[3]
+    }

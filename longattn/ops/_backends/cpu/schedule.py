@@ -34,13 +34,20 @@ class Portion(NamedTuple):
 
 
 def phases(
-    heads: int, queries: int, keys: int, reach: Reach, dilation: int, row_keys: int | None = None
+    heads: int,
+    queries: int,
+    keys: int,
+    reach: Reach,
+    dilation: int,
+    row_keys: int | None = None,
+    most_parts: int | None = None,
 ) -> list[list[Portion]]:
     """Return the phases for `heads` independent heads: batch items times key heads.
 
-    `row_keys` is the most keys that a query picks, where they may lie anywhere.
+    `row_keys` is the most keys that a query picks, where they may lie anywhere. `most_parts` limits
+    the portions of a phase, where each must copy all its keys for a few queries.
     """
-    wanted = _steps(_TASKS, heads)
+    wanted = min(_steps(_TASKS, heads), most_parts or _TASKS)
     if row_keys is not None:
         wanted = min(wanted, max(row_keys // _KEYS_PER_PHASE, _TASKS // 4))
     shortest = _SHORTEST * dilation

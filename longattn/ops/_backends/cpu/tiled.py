@@ -63,8 +63,8 @@ def backward(arguments: Arguments) -> None:
     arguments["dilations"] = int_table(dilation)
     (batch, key_heads, keys, _), step = arguments["key"].shape, max(dilation)
     sizes = batch * key_heads, query.shape[2], keys
-    reach, row_keys = _reach(arguments, step), arguments.get("row_keys")
-    phases = _phases(arguments["adding"], *sizes, reach, step, row_keys)
+    limits = arguments.get("row_keys"), arguments.get("most_parts")
+    phases = _phases(arguments["adding"], *sizes, _reach(arguments, step), step, *limits)
     if "grad_bias" not in arguments:
         _run(arguments, phases)
         return

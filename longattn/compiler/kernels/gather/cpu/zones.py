@@ -79,7 +79,7 @@ def in_zones(
     """Run `body` with zones of up to twice so many `kilobytes`, or else with one.
 
     `sides` counts the tokens that visit, and those of the other side, whose rows have `row_bytes`.
-    Zones change the bits of a softmax, so only the length of a run may depend on the threads.
+    Zones change the bits of a softmax, so the forward pass must give the same at any thread count.
     """
     if not kilobytes:
         body(Zones(a, v))

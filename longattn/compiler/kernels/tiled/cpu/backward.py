@@ -44,11 +44,25 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
             lines = tiling.scoring.lines(head[1], a.block_size, begin, end)
             with loop(lines.count) as number:
                 line = lines.line(batch, number, whole=False)
-                with ir.pieces(0, line.count * a.fold, tiling.longest) as (first, stop):
+                rows = Variable(line.count * a.fold)
+                with when(ir.equal(fresh, 0), ir.given(a.lists)):
+                    listed = tiling.scoring.of_head(a.lists, *head).at(line.number)
+                    rows.value *= index(_meets(a, listed, key_begin, key_end))
+                with ir.pieces(0, rows.value, tiling.longest) as (first, stop):
                     own = first, let(stop - first)
                     stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
                     _Backward(stretch, portion, fresh != 0, clear_before).run()
         clear_before(clear_end)
+
+
+def _meets(a: Declared, listed: Array, begin: Expr, end: Expr) -> Expr:
+    """Tell whether the keys of a list, from its first to its last, overlap a range."""
+
+    def overlaps() -> Expr:
+        first, last = (index(a.indices[n]) for n in (listed[0], listed[1] - 1))
+        return ir.all_of(first * a.listed_size < end, (last + 1) * a.listed_size > begin)
+
+    return ir.read(listed[0] < listed[1], overlaps, index(0))
 
 
 class _Backward(Sweep):
