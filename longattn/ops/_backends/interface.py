@@ -85,8 +85,8 @@ class AttentionLauncher(Protocol):
     - `marks`, which only `tiled` takes, hide each key whose bit is not set in a query's row.
       They come with boxes, and without lists or a dilation.
     - `uneven` says that some `lists` may be far longer than others, and that all lie end to end.
-    - `row_keys` is the most keys that one row of a `Select` names. It and `most_parts` are for the
-      CPU's `schedule.phases`.
+    - `row_keys` is the most keys that one row of a `Select` names.
+    - `most_parts` limits the portions of a phase in the CPU's tiled backward pass.
     - `by_key()` returns those fields for the keys, whose lists name queries.
     - `fold` query heads in a row share a key head, a dilation and all tables. `tiled` takes
       only 1 with dropout.

@@ -6,7 +6,12 @@ from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Declared, Expr, Variable, let, loop, steps, when
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
-from longattn.compiler.kernels.gather.cpu.neighbours import Neighbours, block_of, prefetch_own
+from longattn.compiler.kernels.gather.cpu.neighbours import (
+    OWN_AHEAD,
+    Neighbours,
+    block_of,
+    prefetch_own,
+)
 from longattn.compiler.kernels.gather.cpu.zones import Part, Party, Zones, in_zones
 from longattn.compiler.scoring import Bias
 
@@ -106,11 +111,12 @@ class _Backward:
     def keys(self, party: Party, shared: tuple[Expr, Expr]) -> None:
         s, a, v, (batch, key_head) = self.s, self.a, self.v, shared
         with loop(*party.tokens) as j:
-            prefetch_own((*shared, j), a.key, a.value, a.grad_key, a.grad_value)
+            prefetch_own((*shared, j), a.grad_key, a.grad_value)
             own = party.rows(j)
             for row, sums, rows in zip(own[:2], own[2:], s.key_rows(*shared), strict=True):
                 v.read_row(row, rows.at(j))
                 v.fill_row(sums, rows.shape[1])
+                rows.prefetch(j + OWN_AHEAD, level=1)
         with loop(key_head * s.group, (key_head + 1) * s.group) as head:
             self._add_queries(party, (batch, head))
         with loop(*party.tokens) as j:

@@ -15,7 +15,7 @@ from longattn.compiler.kernels.gather.cpu.zones import Part, Party, Zones
 
 _CHUNK = 128  # Neighbours at a time.
 _AHEAD = 16  # How many neighbours lie between a prefetch and its use.
-_OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
+OWN_AHEAD = 4  # How many tokens lie between a prefetch of their own rows and its use.
 
 
 class Neighbours:
@@ -218,4 +218,4 @@ def block_of(token: Expr, size: Expr) -> Expr:
 
 def prefetch_own(where: tuple[Expr, Expr, Expr], *tensors: Array) -> None:
     for tensor in tensors:
-        tensor.prefetch(where[0], where[1], where[2] + _OWN_AHEAD, level=1)
+        tensor.prefetch(where[0], where[1], where[2] + OWN_AHEAD, level=1)
