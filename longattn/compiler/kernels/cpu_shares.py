@@ -27,7 +27,7 @@ class Share:
     line: Line
     skipped: Expr
     count: Expr
-    split: Expr
+    split: Expr = 0
 
     def where(self, row: Expr) -> tuple[Expr, Expr, Expr]:
         """Spare rows repeat the last one."""

@@ -41,18 +41,15 @@ class _Bundles:
         self.softmax = self.space.array((_ROWS // bundle, 2, s.v.lanes))
 
     def attend(self, keys: int, vectors: int, chunk: int) -> None:
-        s, share, line = self.s, self.share, self.share.line
+        s, share = self.s, self.share
         self._open()
-        residue = let((line.first + s.a.q_offset) % line.dilation)
-        shared = share.batch, ir.div(share.head, s.group)
-        stream = Stream(s, self.space, shared, residue, line.dilation, chunk)
+        stream = Stream(share, self.space, chunk)
         scores = self.space.array((stream.capacity * self.bundle,))
         widths = steps(s.a.size, s.v.lanes) + steps(s.a.value_size, s.v.lanes)
         reads = let(self.bundles * math.ceil(chunk / keys) * keys * widths)
         with loop(s.laps) as lap:
             low, high = share.keys(*self._start_lap(lap))
-            begin, end = (let(steps(key - residue, line.dilation)) for key in (low, high + 1))
-            with stream.chunks(begin, end, reads, self.bundles), loop(self.bundles) as bundle:
+            with stream.chunks(low, high, reads, self.bundles), loop(self.bundles) as bundle:
                 self._score(stream, bundle, scores, keys)
                 self._sum(stream, bundle, scores, self._weigh(stream, bundle, scores), vectors)
         self._close()

@@ -7,25 +7,20 @@ from longattn._spec.signatures.attention import LABEL
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace
 from longattn.compiler.ir import Expr, Variable, let, loop, when
-from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
+from longattn.compiler.kernels.cpu_scoring import append
+from longattn.compiler.kernels.cpu_shares import Share
 from longattn.compiler.kernels.decode.ahead import Ahead
 from longattn.compiler.scoring import NOWHERE
 
 
 class Stream:
-    """The keys at `residue + number * dilation`, less the padding. Their last stride must be 1."""
+    """The keys of a share's residue class, less the padding. Their last stride must be 1."""
 
-    def __init__(
-        self,
-        s: CpuScoring,
-        space: Workspace,
-        head: tuple[Expr, Expr],
-        residue: Expr,
-        dilation: Expr,
-        chunk: int,
-    ) -> None:
-        self._s, self._batch, self._chunk = s, head[0], chunk
-        self._residue, self._dilation, self._rows = residue, dilation, s.key_rows(*head)
+    def __init__(self, share: Share, space: Workspace, chunk: int) -> None:
+        s, dilation = share.s, share.line.dilation
+        self._s, self._batch, self._chunk, self._dilation = s, share.batch, chunk, dilation
+        self._residue = let((share.line.first + s.a.q_offset) % dilation)
+        self._rows = s.key_rows(share.batch, ir.div(share.head, s.group))
         self.capacity = chunk + 4 * s.v.lanes
         self.positions, self.labels, self._read = (
             space.array((self.capacity,), "int32") for _ in range(3)
@@ -39,14 +34,15 @@ class Stream:
         return self._rows[1].at(self._read[t])
 
     @contextmanager
-    def chunks(self, begin: Expr, end: Expr, vectors: Expr, passes: Expr) -> Iterator[None]:
-        """Loop over the chunks that have a key, among the numbers `[begin, end)`.
+    def chunks(self, low: Expr, high: Expr, vectors: Expr, passes: Expr) -> Iterator[None]:
+        """Loop over the chunks that have a key, among those from `low` to `high`.
 
         The body makes `passes` over the keys and then the values. In all it reads at most so many
         `vectors`, and tells `ahead` as it goes. Vectors run past the last key. There, the position
         is NOWHERE and the row is the first.
         """
         s, v = self._s, self._s.v
+        begin, end = (let(ir.steps(key - self._residue, self._dilation)) for key in (low, high + 1))
         self.ahead.plan(vectors, passes)
         with ir.pieces(begin, end, self._chunk) as (start, stop):
             count = Variable(0)

@@ -12,6 +12,7 @@ from longattn.compiler import ir, scoring
 from longattn.compiler.cpu.program import Array, Variable, Workspace, index, tasks
 from longattn.compiler.ir import Declared, Expr, branch, let, loop, when
 from longattn.compiler.isa.vectors import Vectors, generator
+from longattn.compiler.kernels.cpu_shares import Share
 from longattn.compiler.kernels.tiled.cpu.piece import Piece
 from longattn.compiler.kernels.tiled.cpu.stretch import Stretch, Tiling
 from longattn.compiler.kernels.tiled.cpu.sweep import Sweep
@@ -49,8 +50,8 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
                     listed = tiling.scoring.of_head(a.lists, *head).at(line.number)
                     rows.value *= index(_meets(a, listed, key_begin, key_end))
                 with ir.pieces(0, rows.value, tiling.longest) as (first, stop):
-                    own = first, let(stop - first)
-                    stretch = Stretch(tiling, space, head, line, own, (key_begin, key_end))
+                    share = Share(tiling.scoring, *head, line, first, let(stop - first))
+                    stretch = Stretch(tiling, space, share, (key_begin, key_end))
                     _Backward(stretch, portion, fresh != 0, clear_before).run()
         clear_before(clear_end)
 

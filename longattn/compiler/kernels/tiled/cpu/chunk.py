@@ -53,7 +53,7 @@ class Chunk:
         self._entry, self._last_entry = entry, last_entry = Variable(0), Variable(0)
         with when(self._listed):
             own = self._scoring.of_head(a.lists, stretch.batch, stretch.head)
-            first, last = (let(index(own[stretch.line.number, side])) for side in range(2))
+            first, last = (let(index(own[stretch.share.line.number, side])) for side in range(2))
             begin, end = let(ir.div(low, a.listed_size)), let(steps(self.end, a.listed_size))
             entry.value = ir.bisect(first, last, lambda n: a.indices[n] < begin)
             last_entry.value = ir.bisect(let(entry.value), last, lambda n: a.indices[n] < end)

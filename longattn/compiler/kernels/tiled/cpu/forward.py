@@ -22,8 +22,7 @@ def generate(a: Declared, v: Vectors, **tile: int) -> None:
     size = let(minimum(steps(a.share_rows, width) * width, tiling.longest))
 
     def attend(share: Share) -> None:
-        head, rows = (share.batch, share.head), (share.skipped, share.count)
-        _Forward(Stretch(tiling, Workspace(), head, share.line, rows, (0, a.keys)), share).run()
+        _Forward(Stretch(tiling, Workspace(), share, (0, a.keys))).run()
 
     share_out(tiling.scoring, a.block_size, size, width, attend)
 
@@ -33,9 +32,9 @@ class _Forward(Sweep):
 
     is_cut_by_threads = True
 
-    def __init__(self, stretch: Stretch, share: Share) -> None:
+    def __init__(self, stretch: Stretch) -> None:
         super().__init__(stretch)
-        self.share = share
+        self.share = stretch.share
         a, cores, space, bays = self.a, self.cores, stretch.space, stretch.most_tiles
         self.query_inputs, self.query_outputs = [a.query], [a.out]
         self.opens_all = ir.any_of(ir.given(a.sinks), ir.given(a.carried_sums), a.splits > 1)

@@ -10,7 +10,7 @@ from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, m
 from longattn.compiler.isa.cpu_cores import cores_for
 from longattn.compiler.isa.vectors import Vectors
 from longattn.compiler.kernels.cpu_scoring import CpuScoring
-from longattn.compiler.kernels.tiled.lines import Line
+from longattn.compiler.kernels.cpu_shares import Share
 from longattn.compiler.scoring import NOWHERE, Bounds
 
 HEAD, QUERY, CELLS = 3, 4, 5  # What is known of a row, after its bounds. Its cells take two.
@@ -35,30 +35,24 @@ class Stretch:
     """Up to `longest` neighbouring rows of a line, in tiles."""
 
     def __init__(
-        self,
-        tiling: Tiling,
-        space: Workspace,
-        head: tuple[Expr, Expr],
-        line: Line,
-        rows: tuple[Expr, Expr],
-        keys: tuple[Expr, Expr],
+        self, tiling: Tiling, space: Workspace, share: Share, keys: tuple[Expr, Expr]
     ) -> None:
-        """Take (batch, first head), the rows' (first, count) and the keys' (begin, end)."""
+        """Take a share's rows against the keys `[begin, end)`."""
         self.tiling, self.space, self.width = tiling, space, tiling.cores.width
-        (self.batch, self.head), self.line, self._keys = head, line, keys
-        self.count, self.dilation = rows[1], line.dilation
+        self.share, self.batch, self.head, self._keys = share, share.batch, share.head, keys
+        self.count, self.dilation = share.count, share.line.dilation
         self.key_head = let(ir.div(self.head, tiling.scoring.group))
         self.most_tiles = -(-tiling.longest // self.width)
         self.tiles = let(ir.steps(self.count, self.width))
-        self.dropout = tiling.scoring.dropout(*head)  # With dropout, no heads are folded.
+        self.dropout = share.s.dropout(self.batch, self.head)  # With dropout, no heads are folded.
         self._known = space.array((CELLS + 2, self.most_tiles * self.width), "int32")
         self._summaries = space.array((self.most_tiles, 6), "int64")
 
         fold = tiling.scoring.a.fold
-        step, member = (Variable(x) for x in ir.unravel(rows[0], fold))
+        step, member = (Variable(x) for x in ir.unravel(share.skipped, fold))
         with loop(self.tiles * self.width) as m:  # Spare lanes repeat the last row.
             self._known[HEAD, m] = self.head + member.value
-            self._known[QUERY, m] = line.token(step.value)
+            self._known[QUERY, m] = share.line.token(step.value)
             member.value += index(m + 1 < self.count)
             step.value += index(member.value >= fold)
             member.value = ir.select(member.value >= fold, 0, member.value)
