@@ -32,7 +32,7 @@ def generate(a: Declared, v: Vectors, zone: int, **tile: int) -> None:
         length = let(steps(steps(a.queries, ir.maximum(rows, 1)), zones.run) * zones.run)
         size = let(ir.select(one_pass, a.queries, length))
         with zones.tasks(a.key_heads, a.queries, size) as (batch, shared, run):
-            work = _Backward(s, space := Workspace(), zones, tile)
+            work = _Backward(Neighbours(space := Workspace(), zones, **tile))
             for grad in a.grad_key, a.grad_value:
                 with when(one_pass), loop(a.keys) as j:
                     v.write_row(grad.at(batch, shared, j), lambda d: v.splat(0))
@@ -47,7 +47,7 @@ def generate(a: Declared, v: Vectors, zone: int, **tile: int) -> None:
 
     def by_keys(zones: Zones) -> None:
         with zones.tasks(a.key_heads, a.keys, zones.run) as (batch, shared, run):
-            work = _Backward(s, space := Workspace(), zones, tile)
+            work = _Backward(Neighbours(space := Workspace(), zones, **tile))
             with zones.parties(space, run, 4) as party:
                 work.keys(party, (batch, shared))
 
@@ -55,18 +55,18 @@ def generate(a: Declared, v: Vectors, zone: int, **tile: int) -> None:
     with_grads = width * ir.select(one_pass, index(item + a.grad_key.item_bytes), item)
     # Zones and parties depend on the threads here, and would regroup the terms of `grad_bias`.
     visitors = ir.select(ir.given(a.grad_bias), 0, a.queries)
-    in_zones(a, v, zone, (visitors, a.keys), with_grads, by_queries)
+    in_zones(s, zone, (visitors, a.keys), with_grads, by_queries)
     with when(ir.negate(one_pass)):
-        in_zones(a, v, zone, (a.keys, a.queries), width * item, by_keys)
+        in_zones(s, zone, (a.keys, a.queries), width * item, by_keys)
 
 
 class _Backward:
     """Computes the gradients of one party at a time."""
 
-    def __init__(self, s: CpuScoring, space: Workspace, zones: Zones, tile: dict[str, int]) -> None:
-        self.s, self.a, self.v, self.others = s, s.a, s.v, Neighbours(s, space, zones, **tile)
+    def __init__(self, others: Neighbours) -> None:
+        self.s, self.a, self.v, self.others = others.scoring, others.scoring.a, others.v, others
         self.weights, self.grad_scores, self.grad_biases, self.lses, self.deltas = (
-            self.others.array() for _ in range(5)
+            others.array() for _ in range(5)
         )
 
     def queries(

@@ -24,13 +24,13 @@ def generate(a: Declared, v: Vectors, heads: int, zone: int, **tile: int) -> Non
             # Spare members of a unit's last bundle repeat its last head.
             places = (ir.minimum(bundle * heads + n, a.fold - 1) for n in range(heads))
             members = [let(unit * a.fold + place) for place in places]
-            keys = Neighbours(s, space, zones, heads=heads, **tile)
+            keys = Neighbours(space, zones, heads=heads, **tile)
             lists = s.of_head(a.lists, batch, members[0])
             with zones.parties(space, tokens, 3 * heads) as party:
                 _attend(keys, party, lists, shared, members)
 
     row_bytes = (a.size + a.value_size) * a.key.item_bytes
-    in_zones(a, v, zone, (a.queries, a.keys), row_bytes, run)
+    in_zones(s, zone, (a.queries, a.keys), row_bytes, run)
 
 
 def _attend(

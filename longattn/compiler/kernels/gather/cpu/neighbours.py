@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Expr, Variable, branch, let, loop, when
-from longattn.compiler.kernels.cpu_scoring import CpuScoring, append
+from longattn.compiler.kernels.cpu_scoring import append
 from longattn.compiler.kernels.gather.cpu.zones import Part, Party, Zones
 
 _CHUNK = 128  # Neighbours at a time.
@@ -22,16 +22,10 @@ class Neighbours:
     """The positions of some of a token's neighbours, and after those, guesses to prefetch."""
 
     def __init__(
-        self,
-        scoring: CpuScoring,
-        space: Workspace,
-        zones: Zones,
-        rows: int,
-        vectors: int,
-        heads: int = 1,
+        self, space: Workspace, zones: Zones, rows: int, vectors: int, heads: int = 1
     ) -> None:
         """Score `rows` neighbours, and read `vectors` of a row, at a time, for up to `heads`."""
-        self.scoring, self.v, self._space = scoring, scoring.v, space
+        self.scoring, self.v, self._space = zones.s, zones.s.v, space
         self._rows, self._vectors = rows, vectors
         self._prefetches = not zones.several  # A zone's rows are in the cache.
         self._capacity = _CHUNK + _AHEAD + self.v.lanes

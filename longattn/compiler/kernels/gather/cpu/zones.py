@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index, tasks
-from longattn.compiler.ir import Declared, Expr, Variable, let, loop, maximum, minimum, steps
+from longattn.compiler.ir import Expr, Variable, let, loop, maximum, minimum, steps
 from longattn.compiler.isa.vector_cores import PITCH
-from longattn.compiler.isa.vectors import Vectors
+from longattn.compiler.kernels.cpu_scoring import CpuScoring
 
 Range = tuple[Expr, Expr]
 
@@ -37,8 +37,7 @@ class Part(NamedTuple):
 class Zones:
     """`count` zones of `size` tokens. A task has a `run` of the tokens that visit them."""
 
-    a: Declared
-    v: Vectors
+    s: CpuScoring
     several: bool = False
     count: Expr = 1
     size: Expr = 0
@@ -52,14 +51,14 @@ class Zones:
     def tasks(self, heads: Expr, length: Expr, run: Expr) -> Iterator[tuple[Expr, Expr, Range]]:
         """Share tokens among tasks, each with a batch item, a head and a range."""
         runs = let(steps(length, run))
-        with tasks(self.a.batch * heads * runs) as task:
+        with tasks(self.s.a.batch * heads * runs) as task:
             batch, head, number = ir.unravel(task, heads, runs)
             yield batch, head, (number * run, minimum((number + 1) * run, length))
 
     @contextmanager
     def parties(self, space: Workspace, tokens: Range, rows: int) -> Iterator["Party"]:
         """Loop over some tokens in parties. Each token gets so many rows of scratch."""
-        a, lanes, most = self.a, self.v.lanes, _MOST_TOKENS if self.several else 1
+        a, lanes, most = self.s.a, self.s.v.lanes, _MOST_TOKENS if self.several else 1
         memory, lists = space.array((most, rows, PITCH)), space.array((most, 3), "int64")
         pitch = steps(maximum(maximum(a.size, a.value_size), 2 * lanes), lanes) * lanes
         memory = memory.view(0, memory.shape, (rows * pitch, pitch, 1)) if self.several else memory
@@ -69,8 +68,7 @@ class Zones:
 
 
 def in_zones(
-    a: Declared,
-    v: Vectors,
+    s: CpuScoring,
     kilobytes: int,
     sides: tuple[Expr, Expr],
     row_bytes: Expr,
@@ -82,15 +80,15 @@ def in_zones(
     Zones change the bits of a softmax, so the forward pass must give the same at any thread count.
     """
     if not kilobytes:
-        body(Zones(a, v))
+        body(Zones(s))
         return
-    (own, others), room = sides, let(ir.div(index(kilobytes * 1024), row_bytes))
+    a, (own, others), room = s.a, sides, let(ir.div(index(kilobytes * 1024), row_bytes))
     size = ir.clamp(_PICKS * a.spacing, room, 2 * room)
     dense = size >= _FEWEST_PICKS * a.spacing, own >= _FEWEST_READS * a.spacing
     pays = ir.all_of(*dense, others >= 2 * size)
     run = ir.clamp(a.share_rows, _FEWEST_TOKENS, _MOST_TOKENS)
-    zones = Zones(a, v, True, let(steps(others, size)), size, run)
-    ir.branch(pays, lambda: body(zones), lambda: body(Zones(a, v)))
+    zones = Zones(s, True, let(steps(others, size)), size, run)
+    ir.branch(pays, lambda: body(zones), lambda: body(Zones(s)))
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ class Party:
             for field, value in enumerate(whole(token)):
                 lists[token, field] = value
         with loop(zones.count) as zone:
-            limit = let(zones.v.splat(steps((zone + 1) * zones.size, size), "int32"))
+            limit = let(zones.s.v.splat(steps((zone + 1) * zones.size, size), "int32"))
             with loop(*self.tokens) as token:
                 later = let(lists[minimum(token + _AHEAD, self.tokens[1] - 1), 0])
                 for n in range(0, _SCANNED + 1, indices.per_line):
@@ -129,7 +127,7 @@ class Party:
                 yield token, Part(begin, end, length)
 
     def _first_from(self, indices: Array, begin: Expr, end: Expr, limit: Expr) -> Expr:
-        v, found, taken = self.zones.v, Variable(begin), Variable(_SCANNED)
+        v, found, taken = self.zones.s.v, Variable(begin), Variable(_SCANNED)
         with ir.repeat_while(taken.value >= _SCANNED):
             count = let(minimum(end - found.value, _SCANNED))
             past = [  # A lane past the list holds 0.
