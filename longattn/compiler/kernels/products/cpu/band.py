@@ -23,7 +23,7 @@ from longattn.compiler.ir import (
     when,
 )
 from longattn.compiler.isa.vectors import Vectors, generator
-from longattn.compiler.kernels.products.cpu.panels import Transposer, scratch_rows
+from longattn.compiler.kernels.products.cpu.panels import fill_panel
 from longattn.compiler.kernels.products.slots import Band, Run, padding, runs
 
 
@@ -36,6 +36,12 @@ def _runs(a: Declared, size: int) -> Iterator[tuple[Run, Workspace]]:
             yield run, workspace
 
 
+def _scratch_rows(v: Vectors, workspace: Workspace, rows: int, size: Expr) -> Array:
+    """Reserve rows of `size`, padded to whole vectors and close together."""
+    memory = workspace.array((rows, MAX_PRODUCT_SIZE), v.scalar)
+    return memory.view(0, (rows, size), (steps(size, v.lanes) * v.lanes, 1))
+
+
 @generator(signatures.BAND_SCORES)
 def scores(a: Declared, v: Vectors, rows: int, columns: int, block: int) -> None:
     """Multiply `rows` queries at a time by a transposed panel of `columns` vectors of keys."""
@@ -45,16 +51,15 @@ def scores(a: Declared, v: Vectors, rows: int, columns: int, block: int) -> None
 
     with _runs(a, block) as (here, workspace):
         q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
-        packed = scratch_rows(v, workspace, block, size, MAX_PRODUCT_SIZE)
+        packed = _scratch_rows(v, workspace, block, size)
         panel = workspace.array((MAX_PRODUCT_SIZE, width), v.scalar)
         tile = workspace.array((rows + 1, width), v.scalar)  # A tail reads a whole vector.
-        transpose = Transposer(v, workspace)
 
         with loop(here.first, here.stop) as i:
             v.read_row(packed.at(i - here.first), q.at(i))
             _fill_empty_slots(v, result.at(i), band.back - i, k.shape[0], a.fill)
         with pieces(*band.sources(here.first, here.stop - 1, 0, k.shape[0]), width) as part:
-            transpose(panel, k, *part)
+            fill_panel(v, workspace, panel, k, *part)
             with pieces(*band.outputs(*part, here), rows) as (first, stop):
                 some = [packed.at(minimum(first + r, stop - 1) - here.first) for r in range(rows)]
                 sums = v.product(v.zeros(rows, columns), size, lambda r, t: some[r][t], panel)
@@ -93,8 +98,8 @@ def weighted_sum(a: Declared, v: Vectors, rows: int, columns: int, block: int, c
     with _runs(a, block) as (here, workspace):
         source, result = here.sequence(a.values), here.sequence(a.out)
         weight = band.by_output_and_source(here.sequence(a.weights))
-        sums = scratch_rows(v, workspace, block + rows, size, MAX_PRODUCT_SIZE)
-        panel = scratch_rows(v, workspace, chunk, size, MAX_PRODUCT_SIZE)
+        sums = _scratch_rows(v, workspace, block + rows, size)
+        panel = _scratch_rows(v, workspace, chunk, size)
         sums = sums.moved(-here.first)
 
         with loop(here.first, here.stop + rows) as i:

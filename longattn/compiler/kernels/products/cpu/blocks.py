@@ -32,7 +32,7 @@ from longattn.compiler.ir import (
     unravel,
 )
 from longattn.compiler.isa.vectors import Vectors, generator
-from longattn.compiler.kernels.products.cpu.panels import Transposer
+from longattn.compiler.kernels.products.cpu.panels import fill_panel
 
 #: The scratch memory for a task's transposed input.
 _PANEL_BYTES = 3 << 20
@@ -146,7 +146,7 @@ class _Product:
             group, share = unravel(task, shares)
             first = let(group * lanes)
             stop = let(minimum(first + lanes, length))
-            Transposer(v, workspace)(panel, self.x, first, stop)
+            fill_panel(v, workspace, panel, self.x, first, stop)
 
             begin, end = (let(div(n * block_rows, shares)) for n in (share, share + 1))
             height = self.blocks.shape[1]
