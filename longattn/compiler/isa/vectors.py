@@ -161,10 +161,7 @@ class Vectors:
         rows x columns + columns + 1 must not exceed the target's.
         """
         rows, columns = range(len(start)), range(len(start[0]))
-        sums = local((len(rows), len(columns)), self.dtype)
-        for r in rows:
-            for c in columns:
-                sums[r, c] = start[r][c]
+        sums = self.registers(start)
         read = panel if callable(panel) else lambda t, c: self.load(panel, (t, c * self.lanes))
         with loop(depth) as t:
             vectors = [let(read(t, c)) for c in columns]
@@ -267,14 +264,14 @@ class Vectors:
 
     def dot(self, a: Array, b: Array, size: Expr) -> Expr:
         """Return the dot product of two rows."""
-        self.add_dots(total := self.registers(1, 1), [a], [b], size)
+        self.add_dots(total := self.registers(self.zeros(1, 1)), [a], [b], size)
         return self.sum(total[0, 0])
 
-    def registers(self, rows: int, columns: int) -> Array:
-        """Return a matrix of vectors of zeros. Index it with constants."""
-        sums = local((rows, columns), self.dtype)
-        for cell in itertools.product(range(rows), range(columns)):
-            sums[cell] = self.splat(0)
+    def registers(self, start: Sequence[Sequence[Expr]]) -> Array:
+        """Return a matrix of vectors that holds `start`. Index it with constants."""
+        sums = local((len(start), len(start[0])), self.dtype)
+        for r, c in itertools.product(*map(range, sums.shape)):
+            sums[r, c] = start[r][c]
         return sums
 
     def sum(self, value: Expr) -> Expr:

@@ -111,7 +111,7 @@ class _Bundles:
         own = [self.queries.at(bundle * self.bundle + r) for r in range(self.bundle)]
         partial = self.space.array((stream.capacity * self.bundle, v.lanes))
         with loop(steps(stream.count, keys)) as step:
-            t, dots = let(step * keys), v.registers(keys, self.bundle)
+            t, dots = let(step * keys), v.registers(v.zeros(keys, self.bundle))
             rows = [stream.key(t + n) for n in range(keys)]
             v.add_dots(dots, rows, own, s.a.size, lambda: stream.ahead.advance(keys))
             for n, r in itertools.product(range(keys), range(self.bundle)):

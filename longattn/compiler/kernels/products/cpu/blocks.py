@@ -120,7 +120,7 @@ class _Product:
     def _dot_rows(self, i: Expr, block_row: Expr, rows: int, columns: int) -> None:
         _, height, width = self.blocks.shape
         with pieces(0, height, columns) as (first, stop):
-            dots = self.v.registers(rows, columns)
+            dots = self.v.registers(self.v.zeros(rows, columns))
             with _blocks_of(self.a, block_row) as block:
                 start = let(self.a.columns[block] * width)
                 inputs = [self.x.at(i + r).moved(start) for r in range(rows)]
@@ -249,7 +249,7 @@ def outer_product(a: Declared, v: Vectors, rows: int, columns: int) -> None:
     with tasks(a.bounds - 1) as block_row, _blocks_of(a, block_row) as block:
         left, right = y.moved(block_row * height), x.moved(a.columns[block] * width)
         with pieces(0, height, rows) as down, pieces(0, width, columns) as across:
-            dots = v.registers(rows, columns)
+            dots = v.registers(v.zeros(rows, columns))
             v.add_dots(dots, _rows(left, *down, rows), _rows(right, *across, columns), x.shape[1])
             totals = _totals(v, dots)
             with loop(*down) as r, loop(*across) as c:
