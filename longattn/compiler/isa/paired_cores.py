@@ -19,9 +19,7 @@ class PairedCores(VectorCores):
     A pair of rows so holds the sums of its even lanes in the first, and of its odd in the second.
     """
 
-    @property
-    def _widest_strip(self) -> int:
-        return 2 * self.vectors
+    _widening = 2
 
     def _product(self, terms: Terms, left: Operand, right: Array, start: Tile) -> Tile:
         if not left.transposed:

@@ -42,6 +42,7 @@ class VectorCores:
     """float32 multiply-adds on a register tile of `height` rows by `vectors`."""
 
     depth = 1  # How many neighbours along the summed axis one instruction takes.
+    _widening = 1  # If 2, `spread`'s register tile is twice as wide as usual, and half as high.
 
     def __init__(self, v: Vectors, height: int, vectors: int, widest: int) -> None:
         self._pitch = widest + _SPARE
@@ -164,15 +165,10 @@ class VectorCores:
                 end = select(t + height <= span.late_begin, minimum(live, middle), live)
                 v.store_tile(target, self._product((begin, end), Operand(factors), source, start))
 
-        v.in_groups(let(steps(size, v.lanes)), self._widest_strip, strip)
+        v.in_groups(let(steps(size, v.lanes)), self._widening * self.vectors, strip)
 
     def clear_after(self, weights: Array, count: Expr, rows: int) -> None:
         self.v.store_tile(weights.moved(count), self.v.zeros(rows, self.vectors))
-
-    @property
-    def _widest_strip(self) -> int:
-        """The vectors of `spread`'s register tile. With more than usual, it is half as high."""
-        return self.vectors
 
     def _cover(self, size: Expr, tile: Callable[[Expr, int], None]) -> None:
         """Call `tile(first, height)` for a head's columns. Tiles of 6 leave the last to 4s."""
