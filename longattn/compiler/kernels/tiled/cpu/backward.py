@@ -99,8 +99,7 @@ class _Backward(Sweep):
             cores.to_factors(rows, rows, chunk.count, size)
         sums = (self.grad_keys, self.a.grad_key), (self.grad_values, self.a.grad_value)
         for scratch, grad in sums:
-            with loop(self.chunk.count + self.cores.height) as t:
-                self.v.fill_row(scratch.at(t), grad.shape[3])
+            cores.clear_rows(scratch, 0, chunk.count + cores.height, grad.shape[3])
         visit_pieces()
         with when(chunk.count > 0):
             self.clear_before(index(chunk.positions[chunk.count - 1]) + 1)
