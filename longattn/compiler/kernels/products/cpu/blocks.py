@@ -180,22 +180,15 @@ class _Product:
         self, results: Array, panel: Array, block_row: Expr, first: Expr, stop: Expr, rows: int
     ) -> None:
         v, (_, height, width) = self.v, self.blocks.shape
-        cells = [(r, c) for r in range(rows) for c in range(panel.shape[1] // v.lanes)]
-        sums = local((rows, len(cells) // rows), v.dtype)
-        biases = [
-            self.bias_of(block_row * height + minimum(first + r, stop - 1)) for r in range(rows)
-        ]
-        for r, c in cells:
-            sums[r, c] = v.splat(biases[r])
+        sums, vectors = local((rows, panel.shape[1]), v.scalar), panel.shape[1] // v.lanes
+        outputs = [block_row * height + minimum(first + r, stop - 1) for r in range(rows)]
+        v.store_tile(sums, [[v.splat(self.bias_of(output))] * vectors for output in outputs])
         with _blocks_of(self.a, block_row) as block:
             weights = _rows(self.blocks.at(block), first, stop, rows)
             inputs = panel.moved(self.a.columns[block] * width)
-            start = [[sums[r, c] for c in range(sums.shape[1])] for r in range(rows)]
-            totals = v.product(start, width, lambda r, t: v.get(weights[r], t), inputs)
-            for r, c in cells:
-                sums[r, c] = totals[r][c]
-        for r, c in cells:
-            v.store(results, (r, c * v.lanes), sums[r, c])
+            start = v.load_tile(sums, rows, vectors)
+            v.store_tile(sums, v.product(start, width, lambda r, t: v.get(weights[r], t), inputs))
+        v.store_tile(results, v.load_tile(sums, rows, vectors))
 
     def _store_transposed(
         self, results: Array, first: Expr, stop: Expr, begin: Expr, end: Expr
