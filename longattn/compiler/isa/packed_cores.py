@@ -4,7 +4,6 @@ These multiply units of `depth` neighbours along the summed axis, and add in flo
 packed from float32 scratch, which is exact for inputs. Weights are rounded, as on a GPU.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -12,7 +11,7 @@ from tvm import tirx
 from tvm.ir import StringImm
 from tvm.tirx.script import builder as T
 
-from longattn.compiler.cpu.program import Array, Workspace, index, local
+from longattn.compiler.cpu.program import Array, Workspace, index
 from longattn.compiler.ir import Expr, div, let, loop, steps
 from longattn.compiler.isa.vector_cores import Operand, Terms, Tile, VectorCores
 
@@ -123,19 +122,14 @@ class MatrixCores(PackedCores):
     def _sum(
         self, units: Expr, word: Callable[..., Expr], vector: Callable[..., Expr], start: Tile
     ) -> Tile:
-        rows, columns = range(0, len(start), 2), range(len(start[0]))
-        sums = local((len(start), len(columns)), self.v.dtype)
-        swap = functools.partial(self.v.exchange, distance=2)  # Two rows to two squares, or back.
-        for r in rows:
-            for c in columns:
-                sums[r, c], sums[r + 1, c] = swap(start[r][c], start[r + 1][c])
+        v, rows, columns = self.v, range(len(start)), range(len(start[0]))
+        sums = v.registers(v.exchange_rows(start, 2))  # Two rows become two squares, and go back.
         with loop(units) as unit:
             right = [[vector(unit, c, n) for n in range(2)] for c in columns]
-            for r in rows:
+            for r in rows[::2]:
                 words = [word(r + row, unit, n) for row in range(2) for n in range(2)]
                 left = let(tirx.Shuffle(words, list(range(4))))
                 for c in columns:
                     for n, other in enumerate(right[c]):
                         sums[r + n, c] = self._step(sums[r + n, c], left, other)
-        pairs = [[swap(sums[r, c], sums[r + 1, c]) for c in columns] for r in rows]
-        return [[pair[n] for pair in row] for row in pairs for n in range(2)]
+        return v.exchange_rows([[sums[r, c] for c in columns] for r in rows], 2)

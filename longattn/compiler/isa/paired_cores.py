@@ -38,19 +38,14 @@ class PairedCores(VectorCores):
             vector = let(v.load(sources[odd], (begin + t, column * v.lanes)))
             return tirx.Shuffle([vector], [lane & ~1 | odd for lane in range(v.lanes)])
 
-        joined = [even + odd for even, odd in _pairs(start)]
+        joined = [even + odd for even, odd in zip(start[::2], start[1::2], strict=True)]
         sums = v.product(joined, end - begin, pair, doubled)
         return [half for row in sums for half in (row[:count], row[count:])]
 
     def _as_rows(self, sums: Tile) -> Tile:
-        both = (map(self.v.exchange, even, odd, [1] * len(odd)) for even, odd in _pairs(sums))
-        return [list(row) for pair in both for row in zip(*pair, strict=True)]
+        return self.v.exchange_rows(sums, 1)
 
 
 def paired_if_fewer(v: Vectors, height: int, vectors: int, widest: int) -> VectorCores:
     """Pairs halve a tile's broadcasts, and double its other loads."""
     return (PairedCores if height > 2 * vectors else VectorCores)(v, height, vectors, widest)
-
-
-def _pairs(tile: Tile) -> list[tuple[list[Expr], list[Expr]]]:
-    return list(zip(tile[::2], tile[1::2], strict=True))

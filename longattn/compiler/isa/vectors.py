@@ -312,6 +312,14 @@ class Vectors:
         high = [self.lanes + n if n & distance else n + distance for n in lanes]
         return let(tirx.Shuffle([a, b], low)), let(tirx.Shuffle([a, b], high))
 
+    def exchange_rows(self, tile: Sequence[Sequence[Expr]], distance: int) -> list[list[Expr]]:
+        """`exchange` between the vectors of each even row of a tile and those of the next."""
+        rows: list[list[Expr]] = []
+        for even, odd in zip(tile[::2], tile[1::2], strict=True):
+            pairs = [self.exchange(a, b, distance) for a, b in zip(even, odd, strict=True)]
+            rows += map(list, zip(*pairs, strict=True))
+        return rows
+
     def _span(self, array: Array, where: Where) -> Expr:
         *leading, last = where = where if isinstance(where, tuple) else (where,)
         array.position(where)  # It refuses too many indices.
