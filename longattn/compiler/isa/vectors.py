@@ -11,20 +11,9 @@ from tvm.tirx.script import builder as T
 
 from longattn._spec.signatures import Signature
 from longattn._spec.targets import CpuTarget
+from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Function, index, local
-from longattn.compiler.ir import (
-    HALVES,
-    Expr,
-    Where,
-    cast,
-    compute_type,
-    dtype_of,
-    let,
-    loop,
-    steps,
-    storage_type,
-    when,
-)
+from longattn.compiler.ir import HALVES, Expr, Where, cast, dtype_of, let, loop, steps, when
 from longattn.compiler.isa import elementary
 from longattn.compiler.isa.halves import Halves
 
@@ -82,7 +71,7 @@ class Vectors:
         if count is None:
             value = array.flat[span]
         else:
-            stored = storage_type(array.dtype)
+            stored = ir.storage_type(array.dtype)
             live = self._first(count)
             value = T.masked_load(self.of(stored), array.flat, span, live)
             value = T.Select(live, value, self.splat(0, stored))
@@ -145,7 +134,7 @@ class Vectors:
     def fill_row(self, scratch: Array, size: Expr, value: Expr = 0) -> None:
         """Set the whole vectors that cover the first `size` elements in memory."""
         with self.each(size) as at:
-            self.store(scratch, at, self.splat(value, compute_type(scratch.dtype)))
+            self.store(scratch, at, self.splat(value, ir.compute_type(scratch.dtype)))
 
     def product(
         self,

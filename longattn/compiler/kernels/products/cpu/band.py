@@ -6,22 +6,9 @@ from dataclasses import dataclass
 
 from longattn._spec.limits import MAX_PRODUCT_SIZE
 from longattn._spec.signatures import products as signatures
+from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index, tasks
-from longattn.compiler.ir import (
-    Declared,
-    Expr,
-    clamp,
-    let,
-    loop,
-    maximum,
-    minimum,
-    pieces,
-    require,
-    select,
-    steps,
-    unravel,
-    when,
-)
+from longattn.compiler.ir import Declared, Expr, clamp, let, loop, maximum, minimum, pieces, steps
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.products.cpu.panels import fill_panel
 from longattn.compiler.kernels.products.slots import Band, Run, padding, runs
@@ -31,7 +18,7 @@ from longattn.compiler.kernels.products.slots import Band, Run, padding, runs
 def _runs(a: Declared, size: int) -> Iterator[tuple[Run, Workspace]]:
     shares = let(steps(a.length, size))
     with tasks(a.batch * shares * a.heads) as task:
-        workspace, (batch, share, head) = Workspace(), unravel(task, shares, a.heads)
+        workspace, (batch, share, head) = Workspace(), ir.unravel(task, shares, a.heads)
         with runs(a, batch, head, share, size) as run:
             yield run, workspace
 
@@ -47,7 +34,7 @@ def scores(a: Declared, v: Vectors, rows: int, columns: int, block: int) -> None
     """Multiply `rows` queries at a time by a transposed panel of `columns` vectors of keys."""
     width = columns * v.lanes
     band, size = Band(a), a.size
-    require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
+    ir.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
 
     with _runs(a, block) as (here, workspace):
         q, k, result = map(here.sequence, (a.queries, a.keys, a.out))
@@ -92,8 +79,8 @@ def weighted_sum(a: Declared, v: Vectors, rows: int, columns: int, block: int, c
     The transposed sum differs only in where a weight lies, so one kernel does both.
     """
     band, size = Band(a, a.transposed != 0), a.size
-    require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
-    ahead = let(select(a.transposed != 0, index(32), index(rows)))
+    ir.require(size <= MAX_PRODUCT_SIZE, "the head size is too large")
+    ahead = let(ir.select(a.transposed != 0, index(32), index(rows)))
 
     with _runs(a, block) as (here, workspace):
         source, result = here.sequence(a.values), here.sequence(a.out)
@@ -146,10 +133,10 @@ class _Terms:
             sums, sources = self.sums.moved(first, at), self.sources.moved(begin, at)
             totals = v.product(v.load_tile(sums, rows, count), end - begin, weight, sources)
             for r, row in enumerate(totals):
-                with when(first + r < stop):
+                with ir.when(first + r < stop):
                     v.store_tile(sums.moved(r), [row])
 
-        with when(begin < end):
+        with ir.when(begin < end):
             v.in_groups(steps(self.sums.shape[1], v.lanes), self.columns, add_vectors)
 
 
@@ -164,7 +151,7 @@ def _sum_tile(
     begin, end = band.sources(stop - 1, first, *part)
     end = let(maximum(begin, end))
     terms.add(first, stop, rows, begin, end)
-    with when(end - begin < part[1] - part[0]), loop(first, stop) as i:
+    with ir.when(end - begin < part[1] - part[0]), loop(first, stop) as i:
         low, high = band.sources(i, i, *part)
         terms.add(i, stop, 1, low, let(minimum(high, begin)))
         terms.add(i, stop, 1, let(maximum(low, end)), high)

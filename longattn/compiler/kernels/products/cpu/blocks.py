@@ -10,27 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from longattn._spec.signatures import products as signatures
+from longattn.compiler import ir
 from longattn.compiler.cpu.program import Array, Workspace, index, local, tasks
-from longattn.compiler.ir import (
-    Declared,
-    Expr,
-    Variable,
-    all_of,
-    branch,
-    cast,
-    div,
-    given,
-    let,
-    loop,
-    maximum,
-    minimum,
-    pieces,
-    read,
-    require,
-    select,
-    steps,
-    unravel,
-)
+from longattn.compiler.ir import Declared, Expr, div, let, loop, maximum, minimum, pieces, steps
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.products.cpu.panels import fill_panel
 
@@ -50,16 +32,16 @@ def _require_indices(a: Declared) -> None:
     This is so cheap that it runs on every call, and no edit of the indices can escape it.
     """
     last = let(div(a.inputs, a.width) - 1)
-    whole = all_of(a.pointers[0] == 0, a.pointers[a.bounds - 1] == a.count)
+    whole = ir.all_of(a.pointers[0] == 0, a.pointers[a.bounds - 1] == a.count)
     # The sign bit of each term flags a fault.
-    faults = Variable(select(whole, index(0), index(-1)))
+    faults = ir.Variable(ir.select(whole, index(0), index(-1)))
     with loop(a.bounds - 1) as row:
         end = let(a.pointers[row + 1])
         faults.value |= end | (end - a.pointers[row])
     with loop(a.count) as block:
         column = let(a.columns[block])
         faults.value |= column | (last - column)
-    require(faults.value >= 0, "the weight's indices are out of range")
+    ir.require(faults.value >= 0, "the weight's indices are out of range")
 
 
 def _blocks_of(a: Declared, row: Expr) -> Any:
@@ -91,7 +73,7 @@ class _Product:
 
     def bias_of(self, output: Expr) -> Expr:
         v, bias = self.v, self.a.bias
-        return let(read(given(bias), lambda: v.get(bias, output), cast(0, v.scalar)))
+        return let(ir.read(ir.given(bias), lambda: v.get(bias, output), ir.cast(0, v.scalar)))
 
     def by_dots(self, rows: int, columns: int) -> None:
         """For few input rows: vectors run along a block's rows, and nothing is copied."""
@@ -99,7 +81,7 @@ class _Product:
 
         def run(count: Callable[[Expr], Any]) -> None:
             with count(steps(length, _DOT_ROWS) * block_rows) as task:
-                group, block_row = unravel(task, block_rows)
+                group, block_row = ir.unravel(task, block_rows)
                 first = let(group * _DOT_ROWS)
                 stop = let(minimum(first + _DOT_ROWS, length))
                 tiles = let(div(stop - first, rows))
@@ -109,7 +91,7 @@ class _Product:
                     self._dot_rows(i, block_row, 1, 2 * columns)
 
         work = length * math.prod(self.blocks.shape)
-        branch(work < _SERIAL_WORK, lambda: run(loop), lambda: run(tasks))
+        ir.branch(work < _SERIAL_WORK, lambda: run(loop), lambda: run(tasks))
 
     def with_width(self, v: Vectors) -> "_Product":
         """Return this product for blocks that are known to be one vector of `v` wide."""
@@ -138,12 +120,12 @@ class _Product:
         v, lanes, threads = self.v, vectors * self.v.lanes, self.a.threads
         length, block_rows = self.x.shape[0], self.a.bounds - 1
         groups = let(steps(length, lanes))
-        wanted = select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
+        wanted = ir.select(threads > 1, steps(threads * _PANEL_TASKS, groups), index(1))
         shares = let(minimum(wanted, block_rows))
         with tasks(groups * shares) as task:
             workspace = Workspace()
             panel = workspace.array((self.panel_capacity(vectors), lanes), v.scalar)
-            group, share = unravel(task, shares)
+            group, share = ir.unravel(task, shares)
             first = let(group * lanes)
             stop = let(minimum(first + lanes, length))
             fill_panel(v, workspace, panel, self.x, first, stop)
@@ -170,7 +152,7 @@ class _Product:
             top = let(block_row * height)
             with pieces(maximum(begin - top, 0), minimum(end - top, height), rows) as (first, stop):
                 here = results.moved(top + first - begin)
-                branch(
+                ir.branch(
                     stop - first > 1,
                     lambda: self._panel_tile(here, panel, block_row, first, stop, rows),
                     lambda: self._panel_tile(here, panel, block_row, first, stop, 1),
@@ -219,14 +201,14 @@ def product(
     def by_dots() -> None:
         # Narrow blocks are common, and much quicker with no loop and no mask.
         narrow = Vectors(replace(v.target, vector_bytes=min(v.target.vector_bytes, 32)), v.scalar)
-        branch(
+        ir.branch(
             width == narrow.lanes,
             lambda: work.with_width(narrow).by_dots(dot_rows, dot_columns),
             lambda: work.by_dots(dot_rows, dot_columns),
         )
 
-    branch(
-        all_of(fuller, inputs <= work.panel_capacity(panel_vectors)),
+    ir.branch(
+        ir.all_of(fuller, inputs <= work.panel_capacity(panel_vectors)),
         lambda: work.by_panels(panel_rows, panel_vectors),
         by_dots,
     )

@@ -6,16 +6,7 @@ Queries, keys and values need a last stride of 1.
 
 from longattn._spec.signatures import products as signatures
 from longattn.compiler.cpu.program import index, tasks
-from longattn.compiler.ir import (
-    Declared,
-    Expr,
-    branch,
-    cast,
-    let,
-    loop,
-    select,
-    unravel,
-)
+from longattn.compiler.ir import Declared, Expr, branch, cast, let, loop, select, unravel
 from longattn.compiler.isa.vectors import Vectors, generator
 from longattn.compiler.kernels.products.slots import padding
 
