@@ -4,7 +4,7 @@ Rows are queries and columns keys, or the reverse for the gradients of the keys.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import WARP, Array, Expr
@@ -12,11 +12,12 @@ from longattn.compiler.isa.warp_cores import Cores, Place
 from longattn.compiler.kernels.tiled.cuda.grid import Share
 from longattn.compiler.scoring import NOWHERE, Bounds, Scoring
 
-_LOW, _HIGH, _LABEL, _POSITION, _MEMBER, _HASH = range(ROW_FIELDS := 6)
+_LOW, _HIGH, _LABEL, _POSITION, _MEMBER, _HASH = range(_ROW_FIELDS := 6)
 #: What the rows have in common. In shared memory, it takes no register while it is not needed.
 START, COUNT, HASHED = range(3)
-_OF_SPLIT, _OF_LINE, _OF_UNIT, _OF_LAP, COMMON_FIELDS = 3, 6, 8, 10, 12
+_OF_SPLIT, _OF_LINE, _OF_UNIT, _OF_LAP, _COMMON_FIELDS = 3, 6, 8, 10, 12
 _EMPTY, _IDLE = -1, -2  # The `high` of a row that sees nothing.
+_least, _greatest = (functools.partial(cu.warp_integer, operation) for operation in ("min", "max"))
 
 
 class Side:
@@ -49,18 +50,16 @@ class Side:
 class OwnRows:
     """One tile of a line's rows, for one split of their columns."""
 
+    @staticmethod
+    def shapes(cores: Cores) -> list[tuple[int, ...]]:
+        """Return those of its int32 `tables`: for each row, for each warp, and for all rows."""
+        return [(_ROW_FIELDS, cores.rows), (cores.warps, 8), (_COMMON_FIELDS,)]
+
     def __init__(
-        self,
-        cores: Cores,
-        share: Share,
-        tile: Expr,
-        split: Expr,
-        table: Array,
-        summaries: Array,
-        common: Array,
+        self, cores: Cores, share: Share, tile: Expr, split: Expr, tables: Sequence[Array]
     ) -> None:
-        self.cores, self.common = cores, common
-        self._table, self._summaries = table, summaries
+        self.cores = cores
+        self._table, self._summaries, self.common = tables
         self._folded = not share.line.a.is_fixed("fold")
         slot = cu.select(share.splits > 1, share.slot(split, tile * cores.rows), -1)
         self._slot, self.split, self.splits = self._put_away(_OF_SPLIT, slot, split, share.splits)
@@ -70,8 +69,8 @@ class OwnRows:
         with cu.when(cores.thread < cores.rows):
             row = cu.let(tile * cores.rows + cores.thread, "row")
             member, position = share.line.row(cu.minimum(row, share.rows - 1), 0)
-            table[_POSITION, cores.thread] = cu.select(row < share.rows, position, -1)
-            table[_MEMBER, cores.thread] = member
+            self._table[_POSITION, cores.thread] = cu.select(row < share.rows, position, -1)
+            self._table[_MEMBER, cores.thread] = member
         cu.barrier()
 
     def _put_away(self, first: int, *values: Expr) -> Sequence[Expr]:
@@ -88,15 +87,15 @@ class OwnRows:
         """Return where a row's sums go if the columns are split."""
         return Place(cu.select(self._table[_POSITION, row] < 0, -1, self._slot + row))
 
-    def start_lap(
-        self, side: Side, lap: Expr, row_hash: Callable[[Expr], Expr], backward: bool
-    ) -> None:
+    def start_lap(self, side: Side, lap: Expr, backward: bool) -> None:
         """Work out what each row sees, then what this warp does.
 
         In the `backward` pass, a row that can see nothing in any lap is idle. It does not slow its
         warp down, and its sums are junk.
         """
         cores, s, table = self.cores, side.scoring, self._table
+        self.dropout = s.dropout(side.batch, side.head)  # With dropout, no heads are folded.
+        row_hash = self.dropout.key if side.are_keys else self.dropout.query
         head, self.lap = self._put_away(_OF_LAP, side.head, lap)
         self.side = type(side)(s, self.batch, head)
         with cu.when(cores.thread < cores.rows):
@@ -174,11 +173,3 @@ class OwnRows:
 
     def hash(self, r: Expr) -> Expr:
         return cu.cast(self._table[_HASH, self.cores.row(r)], "uint32")
-
-
-def _least(value: Expr) -> Expr:
-    return cu.warp_integer("min", value)
-
-
-def _greatest(value: Expr) -> Expr:
-    return cu.warp_integer("max", value)

@@ -127,8 +127,7 @@ class ThreadBlock:
         # If it is causal, later queries see more. Long blocks go first, and short ones fill in.
         tile = tile if owns_keys else cu.let(tiles - 1 - tile, "tile")
         self.first_column = cu.let(part * self.width) if wide or self.width < size else 0
-        tables = scratch.rows, scratch.summaries, scratch.common
-        self.rows = OwnRows(cores, share, tile, share.first_split + split, *tables)
+        self.rows = OwnRows(cores, share, tile, share.first_split + split, scratch.tables)
         self.batch, self.head = self.rows.batch, self.rows.head
         self.side = self._side(owns_keys, self.head)
         if not wide:
@@ -160,13 +159,10 @@ class ThreadBlock:
         with cu.loop(0, self._heads * s.laps, unroll=1) as turn:
             member, lap = cu.unravel(turn, s.laps) if owns_keys else (0, turn)
             head = cu.let(self.head * self._heads + member, "query_head")
-            dropout = s.dropout(self.batch, head)  # With dropout, no heads are folded.
-            row_hash = dropout.key if owns_keys else dropout.query
-            self.rows.start_lap(self._side(owns_keys, head), lap, row_hash, self._queries != Side)
+            self.rows.start_lap(self._side(owns_keys, head), lap, self._queries != Side)
             sources = self._sources(not owns_keys, head, self.first_column if self._wide else 0)
             stages = list(zip(self._stages, (sources[n] for n in self._staged), strict=True))
-            other = self._side(not owns_keys, head)
-            walk = Walk(self.rows, other, self._scratch, stages, dropout)
+            walk = Walk(self.rows, self._side(not owns_keys, head), self._scratch, stages)
             products = [self._product(n, head) for n in range(len(self._tensors(owns_keys)))]
             with walk.visits() as (visit, fetch):
 

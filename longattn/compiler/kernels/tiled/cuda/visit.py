@@ -11,7 +11,7 @@ from longattn.compiler.cuda import primitives as cu
 from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.isa.warp_cores import Place
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows
-from longattn.compiler.scoring import Bias, Dropout, in_cells, mark_of, slope_factor
+from longattn.compiler.scoring import Bias, in_cells, mark_of, slope_factor
 
 POSITION, LABEL, HASH = range(COLUMN_FIELDS := 3)  # A position of -1 leaves a column out.
 Products = Callable[[], list[Array]]  # Multiplies a tile by each of the block's own tensors.
@@ -22,7 +22,6 @@ class Visit:
     """A tile that is ready in shared memory. Rare options are read from global memory."""
 
     rows: OwnRows
-    dropout: Dropout
     tiles: list[Array]
     columns: Array
     extras: Array
@@ -91,13 +90,13 @@ class Visit:
 
     def kept(self) -> Array:
         """Return a word for each of a thread's rows, with bit `c` set if dropout keeps that."""
-        cores = self.rows.cores
+        cores, dropout = self.rows.cores, self.rows.dropout
         bits = cu.registers((cores.thread_rows,), "uint32", 2**32 - 1, "kept")
-        with cu.when(self.dropout.active), cu.unrolled(cores.thread_rows) as r:
+        with cu.when(dropout.active), cu.unrolled(cores.thread_rows) as r:
             own = cu.let(self.rows.hash(r))
             with cu.unrolled(cores.thread_columns) as c:
                 other = cu.cast(self.columns[HASH, cores.column(c)], "uint32")
-                dropped = cu.cast(cu.negate(self.dropout.keeps(own, other)), "uint32")
+                dropped = cu.cast(cu.negate(dropout.keeps(own, other)), "uint32")
                 bits[r] ^= dropped << cu.cast(c, "uint32")
         return bits
 

@@ -14,17 +14,9 @@ from longattn.compiler.cuda.primitives import WARP, Array, Expr
 from longattn.compiler.ir import bisect, given
 from longattn.compiler.isa.warp_cores import Cores, Place, Rows
 from longattn.compiler.kernels.tiled.cuda.elements import MODERATE
-from longattn.compiler.kernels.tiled.cuda.own_rows import (
-    COMMON_FIELDS,
-    COUNT,
-    HASHED,
-    ROW_FIELDS,
-    START,
-    OwnRows,
-    Side,
-)
+from longattn.compiler.kernels.tiled.cuda.own_rows import COUNT, HASHED, START, OwnRows, Side
 from longattn.compiler.kernels.tiled.cuda.visit import COLUMN_FIELDS, HASH, LABEL, POSITION, Visit
-from longattn.compiler.scoring import Dropout, token_hash
+from longattn.compiler.scoring import token_hash
 
 #: Warp 0's bits of a tile's verdict. Those of the others follow.
 _VISITED, _ON_EDGE, _IMMODERATE = 1, 1 << 8, 1 << 16
@@ -41,9 +33,7 @@ class Scratch:
 
     stages: int
     batch: int
-    rows: Array  # (ROW_FIELDS, rows): what `OwnRows` knows of each.
-    summaries: Array  # (warps, 8): what each warp's rows see.
-    common: Array  # (COMMON_FIELDS,): what all rows share.
+    tables: list[Array]  # For `OwnRows`.
     columns: Array  # (ring, COLUMN_FIELDS, columns)
     extras: Array  # (ring, extras, columns)
     verdicts: Array  # (ring,)
@@ -59,9 +49,7 @@ class Scratch:
             batch = next(x for x in (8, 4, 2, 1) if x <= min(cores.warps, ring - stages))
             shapes = [
                 *tiles,
-                ((ROW_FIELDS, cores.rows), "int32"),
-                ((cores.warps, 8), "int32"),
-                ((COMMON_FIELDS,), "int32"),
+                *((shape, "int32") for shape in OwnRows.shapes(cores)),
                 ((ring, COLUMN_FIELDS, cores.columns), "int32"),
                 ((ring, extras, cores.columns), "float32"),
                 ((ring,), "int32"),
@@ -69,7 +57,8 @@ class Scratch:
             if cu.shared_starts(*shapes)[-1] <= limit:
                 break
         arrays = cu.dynamic_shared(*shapes, limit=limit, align=cores.alignment)
-        return arrays[: len(tiles)], cls(stages, batch, *arrays[len(tiles) :])
+        *tables, columns, values, verdicts = arrays[len(tiles) :]
+        return arrays[: len(tiles)], cls(stages, batch, tables, columns, values, verdicts)
 
     def description(self, step: Expr) -> tuple[Array, Array, Array]:
         place = cu.let(_turn(step, self.verdicts.shape[0]))
@@ -80,12 +69,7 @@ class Walk:
     """Brings one head's columns into shared memory, a tile at a time, ahead of the arithmetic."""
 
     def __init__(
-        self,
-        rows: OwnRows,
-        side: Side,
-        scratch: Scratch,
-        sources: list[tuple[Array, Rows]],
-        dropout: Dropout,
+        self, rows: OwnRows, side: Side, scratch: Scratch, sources: list[tuple[Array, Rows]]
     ) -> None:
         """Fetch the first tile. Each source is the stages of a tile and the rows that fill them.
 
@@ -94,11 +78,10 @@ class Walk:
         self._rows, self._cores, self._side, self._scratch = rows, rows.cores, side, scratch
         a = self._a = side.scoring.a
         self._sources, self._listed = sources, given(a.lists)
-        self._dropout = dropout
         self._offset, self._segments, hashed = (
-            (a.q_offset, a.key_segments, dropout.keys)
+            (a.q_offset, a.key_segments, rows.dropout.keys)
             if side.are_keys
-            else (-a.q_offset, a.query_segments, dropout.queries)
+            else (-a.q_offset, a.query_segments, rows.dropout.queries)
         )
         with cu.when(self._cores.warp == 0):
             self._find_columns(hashed)
@@ -140,7 +123,7 @@ class Walk:
                 tiles = [stages.at(_turn(step, scratch.stages)) for stages, _ in self._sources]
                 flags = verdict & _ON_EDGE != 0, verdict & _IMMODERATE != 0
                 known = *scratch.description(step)[:2], *flags
-                yield Visit(self._rows, self._dropout, tiles, *known), fetch
+                yield Visit(self._rows, tiles, *known), fetch
                 if cores.runs_on:
                     receive()
                     cores.wait()
