@@ -96,6 +96,7 @@ class Cores(ABC):
         # This many threads move neighbouring grains of one row.
         self.team = math.gcd(size // self.grain, 8)
         self._group, self._member = cu.div(self.lane, self.lanes), cu.mod(self.lane, self.lanes)
+        self.leads_rows = self._member == 0  # True in one of the threads that share rows.
 
     @classmethod
     def threads_for(cls, size: int, rows: int, columns: int) -> int:
@@ -124,11 +125,6 @@ class Cores(ABC):
     def row(self, r: Expr) -> Expr:
         """The row of the tile that is a thread's `r`th."""
         return self.first_row + r * (WARP // self.lanes) + self._group
-
-    @property
-    def leads_rows(self) -> Expr:
-        """True in one of the threads that share rows."""
-        return self._member == 0
 
     def accumulator(self, width: int) -> Array:
         """Return zeros for a thread's part of `rows` by `width` results."""
@@ -185,9 +181,6 @@ class Cores(ABC):
         permuted = near ^ (grain ^ cu.mod(row, 8))
         return row * self.pitch + permuted * self.grain + (first - near) * self.grain
 
-    def _scores(self) -> Array:
-        return cu.registers((self.thread_rows, self.thread_columns), "float32", 0, "scores")
-
     @abstractmethod
     def column(self, c: Expr) -> Expr:
         """The column of the tile that is a thread's `c`th."""
@@ -201,8 +194,8 @@ class Cores(ABC):
         """Return `own @ visited.T` from global memory, for a head of any size."""
 
     @abstractmethod
-    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
-        """`sums += weights @ visited[:, :width]`."""
+    def accumulate(self, sums: Array, weights: Array, visited: Array) -> None:
+        """`sums += weights @ visited`, for as many columns as `sums` has."""
 
     @abstractmethod
     def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
@@ -225,29 +218,29 @@ class TensorCores(Cores):
                 self._load_own(held.at(step), own, step)
 
         def multiply(visited: Array) -> Array:
-            scores = self._scores()
+            scores = self.accumulator(self.columns)
             with cu.unrolled(self.size // 16) as step:
                 if hold:
                     left = held.at(step)
                 else:
                     left = cu.registers(shape, "uint32", name="a")
                     self._load_own(left, own, step)
-                self._add_step(scores, left, visited, step)
+                self._add_step(scores, left, visited, step, "b")
             return scores
 
         return multiply
 
     def multiply_alone(self, own: Array, visited: Array) -> Array:
         """Return `own @ visited.T` with no help from other warps: slowly, and in few registers."""
-        scores, left = self._scores(), cu.registers((1, 4), "uint32", name="a")
+        scores, left = self.accumulator(self.columns), cu.registers((1, 4), "uint32", name="a")
         with cu.loop(0, self.size // 16, unroll=1) as step:
             self._load_own(left, own, step)
-            self._add_step(scores, left, visited, step)
+            self._add_step(scores, left, visited, step, "b")
         return scores
 
     def multiply_in_place(self, own: Rows, rows: Places, visited: Rows, columns: Places) -> Array:
         # A dot product may take a row's elements in any order. A thread's grain serves two steps.
-        scores, slabs = self._scores(), self.thread_rows // 2
+        scores, slabs = self.accumulator(self.columns), self.thread_rows // 2
         with cu.loop(0, own.size, self.lanes * self.grain, unroll=1) as first:
             at = cu.let(first + self._member * self.grain)
             left = cu.registers((2, slabs, 4), "uint32", name="a")
@@ -265,13 +258,9 @@ class TensorCores(Cores):
                     self._multiply_add(scores, n, left.at(step), right.at(step))
         return scores
 
-    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+    def accumulate(self, sums: Array, weights: Array, visited: Array) -> None:
         with cu.unrolled(self.columns // 16) as step:
-            left = self._packed(weights, step)
-            with cu.unrolled(width // 16) as n:
-                right = cu.registers((4,), "uint32", name="b")
-                self._load(right, visited, step, n, "transposed b")
-                self._multiply_add(sums, n, left, right)
+            self._add_step(sums, self._packed(weights, step), visited, step, "transposed b")
 
     def store(self, sums: Array, width: int, own: Array, out: Rows, places: Places) -> None:
         # A thread has 4 bytes of each grain. Through shared memory, it gets whole grains.
@@ -296,12 +285,13 @@ class TensorCores(Cores):
             pair = tile.words(self.offset(r * 8 + self._group, 0, grain) + self._member * 2)
             (pair[0],) = cu.pack([sums[r, 2 * grain], sums[r, 2 * grain + 1]], self.dtype)
 
-    def _add_step(self, scores: Array, left: Array, visited: Array, step: Expr) -> None:
-        """Add the products of the `step`th 16 elements of the rows."""
-        with cu.unrolled(self.columns // 16) as n:
+    def _add_step(self, sums: Array, left: Array, tile: Array, step: Expr, operand: str) -> None:
+        """Add the `step`th 16 terms of each sum. They run across a tile, or down if transposed."""
+        with cu.unrolled(sums.shape[1] * self.lanes // 16) as n:
             right = cu.registers((4,), "uint32", name="b")
-            self._load(right, visited, n, step, "b")
-            self._multiply_add(scores, n, left, right)
+            down, across = (n, step) if operand == "b" else (step, n)
+            self._load(right, tile, down, across, operand)
+            self._multiply_add(sums, n, left, right)
 
     def _load_own(self, left: Array, own: Array, step: Expr) -> None:
         with cu.unrolled(self.thread_rows // 2) as slab:
@@ -364,7 +354,7 @@ class PlainCores(Cores):
         )
 
     def _multiply(self, own: _Grains, visited: _Grains, count: Expr) -> Array:
-        scores = self._scores()
+        scores = self.accumulator(self.columns)
         with cu.loop(0, count, unroll=2) as grain:
             left = cu.registers((self.thread_rows, self.grain), "float32", name="a")
             with cu.unrolled(self.thread_rows) as r:
@@ -377,9 +367,10 @@ class PlainCores(Cores):
                         scores[r, c] += left[r, i] * x
         return scores
 
-    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+    def accumulate(self, sums: Array, weights: Array, visited: Array) -> None:
         # The tile is summed on its own. Added one by one to a total that a dominant key has made
         # large, small terms would be rounded away, and the error grow with length.
+        width = sums.shape[1] * self.lanes
         part = self.accumulator(width)
         with cu.loop(0, self.lanes, unroll=1) as holder, cu.unrolled(self.thread_columns) as c:
             column = cu.registers((self.thread_rows,), "float32", name="weight")

@@ -59,7 +59,7 @@ class WarpgroupCores(TensorCores):
 
         return multiply
 
-    def accumulate(self, sums: Array, weights: Array, visited: Array, width: int) -> None:
+    def accumulate(self, sums: Array, weights: Array, visited: Array) -> None:
         steps, right = self.columns // 16, self._descriptor(visited)
         left = [self._packed(weights, step) for step in range(steps)]
         cu.ptx("wgmma.fence.sync.aligned")

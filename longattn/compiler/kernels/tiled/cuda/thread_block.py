@@ -192,7 +192,7 @@ class ThreadBlock:
         tile = visit.tiles[self._staged.index(n)]
         if not self._wide:
             tile = tile.moved(self.cores.offset(0, 0, cu.div(self.first_column, self.cores.grain)))
-        self.cores.accumulate(sums, weights, tile, self.width)
+        self.cores.accumulate(sums, weights, tile)
 
     def scale(self, sums: Array, factor: Callable[[Expr], Expr]) -> None:
         """Multiply each row by its factor. A factor of 0 gives zeros, whatever the sums hold."""
