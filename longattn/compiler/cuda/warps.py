@@ -7,6 +7,7 @@ from tvm.tirx.script import builder as T
 from longattn.compiler.ir import Expr, const, dtype_of, let, maximum
 
 WARP = 32
+_ALL_LANES = const(0xFFFFFFFF, "uint32")
 
 
 def barrier() -> None:
@@ -21,25 +22,25 @@ def warp_barrier() -> None:
 
 def shuffle(value: Expr, lane: Expr) -> Expr:
     """Return `value` as another lane has it."""
-    return let(T.call_extern(dtype_of(value), "__shfl_sync", _all_lanes(), value, lane))
+    return let(T.call_extern(dtype_of(value), "__shfl_sync", _ALL_LANES, value, lane))
 
 
 def shuffle_xor(value: Expr, bits: Expr) -> Expr:
-    return let(T.call_extern(dtype_of(value), "__shfl_xor_sync", _all_lanes(), value, bits))
+    return let(T.call_extern(dtype_of(value), "__shfl_xor_sync", _ALL_LANES, value, bits))
 
 
 def ballot(condition: Expr) -> Expr:
     """Return a uint32 whose bit `l` is lane `l`'s condition."""
-    return let(T.call_extern("uint32", "__ballot_sync", _all_lanes(), condition))
+    return let(T.call_extern("uint32", "__ballot_sync", _ALL_LANES, condition))
 
 
 def warp_any(condition: Expr) -> Expr:
-    return let(T.call_extern("int32", "__any_sync", _all_lanes(), condition)) != 0
+    return let(T.call_extern("int32", "__any_sync", _ALL_LANES, condition)) != 0
 
 
 def warp_integer(operation: str, value: Expr) -> Expr:
     """The "min" or "max" of a whole warp's int32 values, in one instruction."""
-    return let(T.call_extern("int32", f"__reduce_{operation}_sync", _all_lanes(), value))
+    return let(T.call_extern("int32", f"__reduce_{operation}_sync", _ALL_LANES, value))
 
 
 def warp_reduce(value: Expr, combine: Callable[[Expr, Expr], Expr], width: int = WARP) -> Expr:
@@ -56,7 +57,3 @@ def warp_sum(value: Expr, width: int = WARP) -> Expr:
 
 def warp_max(value: Expr, width: int = WARP) -> Expr:
     return warp_reduce(value, maximum, width)
-
-
-def _all_lanes() -> Expr:
-    return const(0xFFFFFFFF, "uint32")

@@ -28,6 +28,7 @@ class Place(NamedTuple):
 
 
 Places = Callable[[Expr], Place]  # Of a tile's rows, or of its columns.
+Run = tuple[list[tuple[Expr, Expr]], Place, Expr]  # Of sums: their cells, place and first column.
 _Grains = Callable[[Expr, Expr], list[Expr]]  # Of a row, by their number.
 
 
@@ -131,10 +132,8 @@ class Cores(ABC):
         return cu.registers((self.thread_rows, width // self.lanes), "float32", 0, "sums")
 
     @contextlib.contextmanager
-    def runs(
-        self, width: int, size: Expr, places: Places
-    ) -> Iterator[tuple[list[tuple[Expr, Expr]], Place, Expr]]:
-        """Loop over a thread's runs of sums that exist: their cells, their place and column."""
+    def runs(self, width: int, size: Expr, places: Places) -> Iterator[Run]:
+        """Loop over a thread's runs of sums that exist."""
         with cu.each(self.thread_rows, width // self.lanes // self.run) as (r, n):
             place = Place(*map(cu.let, places(self.row(r))))
             column = cu.let((n * self.lanes + self._member) * self.run)

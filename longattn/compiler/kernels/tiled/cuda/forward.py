@@ -3,9 +3,7 @@
 Every option is run-time data, behind a branch that a whole warp takes or skips.
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from longattn._spec.signatures.attention import CUDA_TILED_FORWARD
@@ -94,8 +92,9 @@ class _OnlineSoftmax:
             top, total = s.start(block.side.where(block.rows.place(cores.row(r))))
             self.top[r] = cu.select(first, top, scoring.LOWEST)
             self._total[r] = cu.select(first, total * (1 / cores.lanes), 0)
-        with cu.when(s.resumes, first), self._carried() as (cells, where):
-            values = s.a.carried_sums.load_vector(where, len(cells))
+        carried = block.runs(s.a.value_size, block.rows.place)
+        with cu.when(s.resumes, first), carried as (cells, place, column):
+            values = s.a.carried_sums.load_vector((*block.side.where(place), column), len(cells))
             for cell, value in zip(cells, values, strict=True):
                 self.sums[cell] = value
 
@@ -175,7 +174,8 @@ class _OnlineSoftmax:
                 )
 
         def suspend() -> None:
-            with self._carried() as (cells, where):
+            with block.runs(a.value_size, block.rows.place) as (cells, place, column):
+                where = *block.side.where(place), column
                 a.carried_sums.store_vector(where, [self.sums[cell] for cell in cells])
 
         def write() -> None:
@@ -187,10 +187,3 @@ class _OnlineSoftmax:
             lambda: block.store_split(self.sums, a.split_sums),
             lambda: cu.branch(a.suspend != 0, suspend, write),
         )
-
-    @contextlib.contextmanager
-    def _carried(self) -> Iterator[tuple[list[tuple[Expr, Expr]], tuple[Expr, ...]]]:
-        block = self._block
-        size = cu.cast(self._s.a.value_size, "int32") - block.first_column
-        with self._cores.runs(block.width, size, block.rows.place) as (cells, place, column):
-            yield cells, (*block.side.where(place), block.first_column + column)

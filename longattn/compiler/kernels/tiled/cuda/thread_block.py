@@ -10,7 +10,7 @@ from longattn.compiler.cuda.primitives import Array, Expr
 from longattn.compiler.ir import Declared
 from longattn.compiler.isa import scalars
 from longattn.compiler.isa.cuda_cores import cores_for
-from longattn.compiler.isa.warp_cores import Place, Rows, TensorCores
+from longattn.compiler.isa.warp_cores import Place, Places, Rows, Run, TensorCores
 from longattn.compiler.kernels.tiled.cuda.grid import Grid
 from longattn.compiler.kernels.tiled.cuda.own_rows import OwnRows, Side
 from longattn.compiler.kernels.tiled.cuda.visit import Products, Visit
@@ -208,11 +208,16 @@ class ThreadBlock:
         tile = self._own_tiles[0 if self._wide else own]
         self.cores.store(sums, self.width, tile, self._rows_of(out), self.rows.place)
 
+    @contextlib.contextmanager
+    def runs(self, size: Expr, places: Places) -> Iterator[Run]:
+        """`Cores.runs` for this block's part of rows of `size` sums."""
+        size = cu.cast(size, "int32") - self.first_column
+        with self.cores.runs(self.width, size, places) as (cells, place, column):
+            yield cells, place, self.first_column + column
+
     def store_split(self, sums: Array, slots: Array) -> None:
-        size = cu.cast(slots.shape[1], "int32") - self.first_column
-        with self.cores.runs(self.width, size, self.rows.slot) as (cells, slot, column):
-            where = slot.position, self.first_column + column
-            slots.store_vector(where, [sums[cell] for cell in cells])
+        with self.runs(slots.shape[1], self.rows.slot) as (cells, slot, column):
+            slots.store_vector((slot.position, column), [sums[cell] for cell in cells])
 
     def store_gradient(self, sums: Array, factor: Expr, own: int, out: Array, slots: Array) -> None:
         def whole() -> None:
