@@ -32,7 +32,7 @@ def link(objects: Mapping[str, bytes], cuda: nvcc.Setup, cache_folder: Path) -> 
     files |= {f"{index}.o": objects[kernel] for index, kernel in enumerate(sorted(objects))}
     files[_RUNTIME] = cuda.toolkit.find("lib", _RUNTIME).read_bytes()
     flags = ["-O2", _KEEP_LOADED, *(f"-Wl,--wrap={name}" for name in _REDIRECTED.split())]
-    return zig.link(files, ["__tvm_ffi_*", REDIRECT], flags, cuda.machine, cache_folder)
+    return zig.link(files, ["__tvm_ffi_*", REDIRECT], flags, nvcc.MACHINE, cache_folder)
 
 
 def check_library(
@@ -41,7 +41,7 @@ def check_library(
     """Raise unless all device code is there, and the library needs a driver and little else."""
     refuse(_missing_code(library, kernels, cuda), "Check the -gencode flags in nvcc.py.")
     exports = [*map(audit.symbol_of, kernels), REDIRECT]
-    audit.check_library("cuda", library, cuda.machine, exports)
+    audit.check_library("cuda", library, nvcc.MACHINE, exports)
     refuse(_stub_problems(library, kernels, cuda.toolkit, cache_folder), "Check the link flags.")
 
 

@@ -19,6 +19,7 @@ from longattn.compiler.build.errors import BuildError, run_tool
 
 #: Every library has machine code for these, and PTX for the first, which serves any newer card.
 ARCHITECTURES = (80, 90)
+MACHINE = platform.machine()  # The audit loads the library, so it is for no other.
 
 _COMPILE = (
     "-std=c++17",
@@ -84,7 +85,6 @@ class Setup:
 
     toolkit: Toolkit
     targets: tuple[int, ...] = ARCHITECTURES
-    machine: str = platform.machine()
 
     def code_names(self, only: str = "") -> list[str]:
         """The machine code for each target, or for `only` one architecture, then the PTX."""
@@ -133,7 +133,7 @@ def compile_object(source: str, cuda: Setup, only: str = "") -> bytes:
     ptx, code = names[-1], ",".join(names)
     with tempfile.TemporaryDirectory(prefix="longattn-") as name:
         folder = Path(name)
-        _prepare(folder, cuda.machine)
+        _prepare(folder)
         (folder / "kernel.cu").write_text(source)
         command = [str(cuda.toolkit.program("nvcc")), "-ccbin", "./clang++", *_COMPILE]
         command += [f"-gencode=arch={ptx},code=[{code}]", "-c", "kernel.cu", "-o", "kernel.o"]
@@ -141,17 +141,13 @@ def compile_object(source: str, cuda: Setup, only: str = "") -> bytes:
         return (folder / "kernel.o").read_bytes()
 
 
-def ffi_headers() -> Path:
-    return _package_folders("tvm_ffi")[0] / "include"
-
-
-def _prepare(folder: Path, machine: str) -> None:
+def _prepare(folder: Path) -> None:
     """Lay out what nvcc needs under relative names, which keeps paths out of the object."""
-    command = [str(zig.executable()), "c++", "-target", zig.triple(machine)]
+    command = [str(zig.executable()), "c++", "-target", zig.triple(MACHINE)]
     compiler = folder / "clang++"
     compiler.write_text(f'#!/bin/sh\nexec {shlex.join(command)} -nostdinc++ "$@"\n')
     compiler.chmod(0o700)
-    (folder / "ffi").symlink_to(ffi_headers())
+    (folder / "ffi").symlink_to(_package_folders("tvm_ffi")[0] / "include")
     (folder / "standard").mkdir()
     for name, text in _STANDARD_HEADERS.items():
         (folder / "standard" / name).write_text(f"#pragma once\n{text}\n")

@@ -13,6 +13,7 @@ from longattn.compiler import pins
 from longattn.compiler.build import sources
 from longattn.compiler.build.cache import Cache, make_key
 from longattn.compiler.build.cuda import audit, link, nvcc
+from longattn.compiler.kernels import cuda_catalogue
 
 
 def source(kernel: Kernel, generator: Callable[..., Any]) -> str:
@@ -26,6 +27,7 @@ def source(kernel: Kernel, generator: Callable[..., Any]) -> str:
 class Cuda:
     """One library with every CUDA kernel, for this machine's kind of processor."""
 
+    name, machine = CUDA, nvcc.MACHINE
     setup: nvcc.Setup
     pinned: bool  # Whether the toolkit is the pinned wheels, and not one that the user named.
 
@@ -33,14 +35,6 @@ class Cuda:
     def find(cls, home: Path | None = None, extra_architectures: Sequence[str] = ()) -> "Cuda":
         targets = nvcc.architectures(extra_architectures)
         return cls(nvcc.Setup(nvcc.find_toolkit(home), targets), pinned=home is None)
-
-    @property
-    def name(self) -> str:
-        return CUDA
-
-    @property
-    def machine(self) -> str:
-        return self.setup.machine
 
     @property
     def architectures(self) -> Sequence[str]:
@@ -52,9 +46,7 @@ class Cuda:
         return {**pins.TVM, **pins.HOST, **own, CUDA: self.setup.toolkit.version}
 
     def catalogue(self) -> list[Kernel]:
-        from longattn.compiler.kernels import cuda_catalogue as catalogue
-
-        return catalogue.kernels()
+        return cuda_catalogue.kernels()
 
     def compile_inputs(self) -> object:
         modules = ["longattn.compiler.build.cuda.lower", audit.__name__]

@@ -11,8 +11,7 @@ import sys
 from typing import Any
 
 _PARAMETER = re.compile(r"\w+: (?:Tensor\(\[(.*?)\], (\w+)\)|(\w+))")
-_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-_CUDA_DEVICE = 2
+_DEVICE = 2, 0  # The first of CUDA's.
 
 
 class _ManagedTensor(ctypes.Structure):
@@ -30,11 +29,10 @@ class _ManagedTensor(ctypes.Structure):
     )
 
 
-def _capsule(shape: list[int], dtype: str, kept: list[object]) -> Any:
-    kind = dtype.rstrip("0123456789")
-    bits = int(dtype.removeprefix(kind) or 8)
-    sizes = (ctypes.c_int64 * len(shape))(*shape)
-    tensor = _ManagedTensor(256, (_CUDA_DEVICE, 0), len(shape), _TYPE_CODES[kind], bits, 1, sizes)
+def _capsule(shape: str, dtype: Any, kept: list[object]) -> Any:
+    sizes = [_size(x) for x in shape.split(",") if x]
+    array = (ctypes.c_int64 * len(sizes))(*sizes)
+    tensor = _ManagedTensor(256, _DEVICE, len(sizes), dtype.type_code, dtype.bits, 1, array)
     kept.append(tensor)
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
     return new(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(tensor), b"dltensor", None)
@@ -63,9 +61,7 @@ def main(library: str, *kernels: str) -> None:
     for name in kernels:
         signature = _outcome(module[name]).partition("`")[2]
         arguments = [
-            tvm_ffi.from_dlpack(_capsule([_size(x) for x in shape.split(",") if x], dtype, kept))
-            if dtype
-            else 1
+            tvm_ffi.from_dlpack(_capsule(shape, tvm_ffi.dtype(dtype), kept)) if dtype else 1
             for shape, dtype, _ in _PARAMETER.findall(signature)
         ]
         outcomes[name] = _outcome(module[name], *arguments)
