@@ -14,6 +14,7 @@ from longattn._spec.targets import CPU_TARGETS
 from longattn.compiler.build import options, records
 from longattn.compiler.build.cache import Cache
 from longattn.compiler.build.errors import BuildError
+from longattn.compiler.kernels import cpu_catalogue, cuda_catalogue
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pattern_conv.py"
 TARGET = [target.name for target in CPU_TARGETS if target.machine == platform.machine()][-1]
@@ -40,6 +41,13 @@ def test_the_committed_records_fit_the_catalogues():
     assert len(used) == len(list(records.COMMITTED.glob("*.json")))
     for job in jobs:
         assert set(job.kernel.space) <= set(job.kernel.tile), job
+
+
+def test_a_search_can_keep_each_default_while_it_varies_the_others():
+    on_cpus = [kernel for target in CPU_TARGETS for kernel in cpu_catalogue.kernels(target)]
+    for kernel in on_cpus + cuda_catalogue.kernels():
+        for name, values in kernel.space.items():
+            assert kernel.tile[name] in values, (kernel.name, name)
 
 
 def test_a_record_changes_the_library_and_the_manifest_names_it(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ def _tiled() -> list[Kernel]:
                 space = {
                     "rows": _around(tile["rows"], fewest_rows),
                     "columns": _around(tile["columns"], fewest_columns),
-                    "resident": (1, 2, 3),
+                    "resident": tuple(sorted({1, 2, 3, tile["resident"]})),
                     "hold": (0,) if wide or dtypes == ("float32",) else (0, 1),
                 }
                 found += family(*step, tile, space, dtypes, suffix, size=size, wide=wide)
