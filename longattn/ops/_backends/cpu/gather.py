@@ -25,7 +25,7 @@ def backward(arguments: Arguments) -> None:
     # One pass is the quicker way while whole heads keep two thirds of the threads busy.
     heads, threads = own["key"].shape[:2].numel(), torch.get_num_threads()
     own["one_pass"] = int(3 * heads >= 2 * threads * -(-heads // threads))
-    grads = _compact(own, "grad_key", "grad_value") if own["one_pass"] else {}
+    grads = _compact(own, "grad_key", "grad_value", copy=False) if own["one_pass"] else {}
     if not own["one_pass"]:
         own |= transposed(arguments) | _compact(own, "query", "grad_out")
     own |= grads | _compact(own, "key", "value") | {"delta": torch.empty_like(own["lse"])}
@@ -43,16 +43,18 @@ def _prepared(arguments: Arguments, *read_by_vectors: str) -> Arguments:
     return arguments | sizes | {name: dense_rows(arguments[name]) for name in read_by_vectors}
 
 
-def _compact(own: Arguments, *names: str) -> Arguments:
-    """Copy the tensors whose rows lie far apart, as transposed ones do, if they are read often.
+def _compact(own: Arguments, *names: str, copy: bool = True) -> Arguments:
+    """Replace the tensors whose rows lie far apart, as transposed ones do, if they are read often.
 
-    Such rows share few of the cache's sets.
+    Such rows share few of the cache's sets. A result needs room, but no `copy`.
     """
     lengths = own["query"].shape[2], own["key"].shape[2]
     if min(lengths) < _MANY_READS * own["spacing"] or max(lengths) < _MANY_ROWS:
         return {}
     return {
         name: x[unexpanded(x.stride()[:2])].contiguous().expand_as(x)
+        if copy
+        else x.new_empty(x.shape)
         for name in names
         if (x := own[name]).stride(2) >= 2 * x.shape[3]
     }
