@@ -86,7 +86,6 @@ class AttentionLauncher(Protocol):
       They come with boxes, and without lists or a dilation.
     - `uneven` says that some `lists` may be far longer than others, and that all lie end to end.
     - `row_keys` is the most keys that one row of a `Select` names.
-    - `most_parts` limits the portions of a phase in the CPU's tiled backward pass.
     - `by_key()` returns those fields for the keys, whose lists name queries.
     - `fold` query heads in a row share a key head, a dilation and all tables. `tiled` takes
       only 1 with dropout.

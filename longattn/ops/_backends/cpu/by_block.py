@@ -45,10 +45,10 @@ def backward(arguments: Arguments) -> None:
     batch, _, blocks, _ = (lines := by_key["lists"]).shape
     picked = torch.arange(blocks, device="cpu")[None, None]
     rows = int(lines.diff().sum()) * arguments["fold"] // lines.shape[:3].numel()
-    own = {"adding": 1, "most_parts": max(rows // _PORTION_ROWS, 2)}
+    lined = _lined(lines, by_key["indices"], picked, blocks, batch)
     for name in INPUTS:
         arguments[f"grad_{name}"].zero_()
-    tiled.backward(arguments | _lined(lines, by_key["indices"], picked, blocks, batch) | own)
+    tiled.backward(arguments | lined | {"adding": 1}, max(rows // _PORTION_ROWS, 2))
 
 
 def _lined(lines: Tensor, order: Tensor, picked: Tensor, blocks: int, batch: int) -> Arguments:

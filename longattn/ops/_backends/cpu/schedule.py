@@ -11,7 +11,6 @@ _TASKS = 32
 _SHORTEST = 256  # Queries of one residue class per portion.
 _USUAL = 1024
 _MOST_PORTIONS = 512
-_KEYS_PER_PHASE = 32  # Each phase opens a tile anew, which fewer keys do not repay.
 
 
 class Reach(NamedTuple):
@@ -34,22 +33,10 @@ class Portion(NamedTuple):
 
 
 def phases(
-    heads: int,
-    queries: int,
-    keys: int,
-    reach: Reach,
-    dilation: int,
-    row_keys: int | None = None,
-    most_parts: int | None = None,
+    heads: int, queries: int, keys: int, reach: Reach, dilation: int, most_parts: int = _TASKS
 ) -> list[list[Portion]]:
-    """Return the phases for `heads` independent heads: batch items times key heads.
-
-    `row_keys` is the most keys that a query picks, where they may lie anywhere. `most_parts` limits
-    the portions of a phase, where each must copy all its keys for a few queries.
-    """
-    wanted = min(_steps(_TASKS, heads), most_parts or _TASKS)
-    if row_keys is not None:
-        wanted = min(wanted, max(row_keys // _KEYS_PER_PHASE, _TASKS // 4))
+    """Return the phases for `heads` independent heads: batch items times key heads."""
+    wanted = min(_steps(_TASKS, heads), most_parts)
     shortest = _SHORTEST * dilation
     size = min(_USUAL * dilation, _steps(queries, 2 * wanted))
     size = _round_up(max(size, reach.last - reach.first, _steps(queries, _MOST_PORTIONS)), shortest)

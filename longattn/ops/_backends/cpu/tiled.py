@@ -8,19 +8,17 @@ import torch
 from torch import Tensor, get_num_threads
 
 from longattn._spec.limits import MAX_LENGTH
-from longattn._spec.signatures.attention import (
-    CPU_TILED_BACKWARD,
-    CPU_TILED_FORWARD,
-    CPU_TILED_SIZE,
-    HIGH,
-    LOW,
-)
+from longattn._spec.signatures import attention as signatures
+from longattn._spec.signatures.attention import CPU_TILED_SIZE, HIGH, LOW
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
 from longattn.ops._backends.cpu._tensors import constant, int_table, share_rows
 from longattn.ops._backends.interface import KEY_STEP, Inputs, band_keys, bias_rows, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _loader
+
+#: Each phase opens a tile anew, which fewer of a query's picked keys do not repay.
+_KEYS_PER_PHASE, _LEAST_PARTS = 32, 8
 
 
 def forward(arguments: Arguments) -> None:
@@ -51,20 +49,22 @@ def _forward(arguments: Arguments) -> None:
         arguments["share_rows"] = MAX_LENGTH  # Chunks and splits start at a stretch's first key.
     else:
         arguments["share_rows"] = share_rows(query)
-    launch(CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
+    launch(signatures.CPU_TILED_FORWARD, query, arguments, _suffix(arguments))
 
 
 def _may_decode(arguments: Arguments) -> bool:
     return arguments["inference"] and "lists" not in arguments and "marks" not in arguments
 
 
-def backward(arguments: Arguments) -> None:
+def backward(arguments: Arguments, most_parts: int = MAX_LENGTH) -> None:
+    """`most_parts` limits a phase's portions, where each copies all its keys for a few queries."""
+    if "row_keys" in arguments:
+        most_parts = min(most_parts, max(arguments["row_keys"] // _KEYS_PER_PHASE, _LEAST_PARTS))
     query, dilation = arguments["query"], arguments["dilation"]
     arguments["dilations"] = int_table(dilation)
     (batch, key_heads, keys, _), step = arguments["key"].shape, max(dilation)
     sizes = batch * key_heads, query.shape[2], keys
-    limits = arguments.get("row_keys"), arguments.get("most_parts")
-    phases = _phases(arguments["adding"], *sizes, _reach(arguments, step), step, *limits)
+    phases = _phases(arguments["adding"], *sizes, _reach(arguments, step), step, most_parts)
     if "grad_bias" not in arguments:
         _run(arguments, phases)
         return
@@ -75,7 +75,7 @@ def backward(arguments: Arguments) -> None:
 def _run(arguments: Arguments, phases: list[Tensor]) -> None:
     for portions in phases:
         arguments["portions"] = portions
-        launch(CPU_TILED_BACKWARD, arguments["query"], arguments, _suffix(arguments))
+        launch(signatures.CPU_TILED_BACKWARD, arguments["query"], arguments, _suffix(arguments))
 
 
 def _suffix(arguments: Arguments) -> str:
