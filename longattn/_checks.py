@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longattn._spec.limits import MAX_ENTRIES, MAX_HEAD_SIZE, MAX_LENGTH
 from longattn._spec.signatures.attention import BY_DISTANCE, SLOPE
+from longattn.ops._backends.interface import Sizes, Traversal
 from longattn.ops._grids import axes as grid_axes
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,9 +29,7 @@ def dense(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, got {kind}. Convert or pad it first.")
 
 
-def inputs(
-    query: Tensor, key: Tensor, value: Tensor, converted: bool = False
-) -> tuple[int, int, int, int]:
+def inputs(query: Tensor, key: Tensor, value: Tensor, converted: bool = False) -> Sizes:
     """Check query, key and value together, and return batch, heads, queries and keys.
 
     If keys and values are to be `converted` to the queries' dtype, theirs may differ.
@@ -78,7 +77,7 @@ def _shape_error(shapes: tuple[torch.Size, ...], rule: str, remedy: str) -> Valu
     return ValueError(f"query, key and value must {rule}, got {query}, {key} and {value}. {remedy}")
 
 
-def companions(query: Tensor, sizes: tuple[int, int, int, int], q_offset: int, given: Any) -> None:
+def companions(query: Tensor, sizes: Sizes, q_offset: int, given: Any) -> None:
     """Check the tensors among the `Options` that are `given`. `sizes` is from `inputs`."""
     batch, heads, queries, keys = sizes
     if given.sinks is not None:
@@ -107,7 +106,7 @@ def offsets(tensor: Tensor, query: Tensor) -> None:
         raise TypeError("A tensor q_offset must hold integers, got torch.bool. Use .long().")
 
 
-def bias(table: Tensor, kind: int, query: Tensor, sizes: tuple[int, int, int, int]) -> None:
+def bias(table: Tensor, kind: int, query: Tensor, sizes: Sizes) -> None:
     batch, heads, _, _ = sizes
     if kind == SLOPE:
         shape = (batch, heads)[2 - min(max(table.dim(), 1), 2) :]
@@ -130,7 +129,7 @@ def bias(table: Tensor, kind: int, query: Tensor, sizes: tuple[int, int, int, in
         )
 
 
-def tables(query: Tensor, sizes: tuple[int, int, int, int], traversal: Any) -> None:
+def tables(query: Tensor, sizes: Sizes, traversal: Traversal) -> None:
     """Check that the tables or the grid of a `Traversal` fit the inputs."""
     batch, heads, queries, keys = sizes
     if traversal.grid:

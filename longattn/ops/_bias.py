@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longattn._spec.signatures.attention import BIAS_MARGIN, BY_DISTANCE, BY_KEY, SLOPE
+from longattn.ops._backends.interface import Sizes
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._parcels import parcels
 from longattn.ops._strides import unexpanded
@@ -17,18 +18,13 @@ class BiasTable:
     """`source` is a tensor bias, a `RelativeBias`'s table or an `Alibi`'s slopes, by `kind`."""
 
     def __init__(
-        self,
-        source: Tensor,
-        kind: int,
-        origin: int,
-        sizes: tuple[int, int, int, int],
-        distances: tuple[int, int] | None,
+        self, source: Tensor, kind: int, origin: int, sizes: Sizes, reach: tuple[int, int] | None
     ) -> None:
-        """`distances` are the least and the greatest from a query to a key that it may see."""
+        """`reach` is the least and the greatest distance from a query to a key that it may see."""
         self._shape, self._dtype, self._sizes = source.shape, source.dtype, sizes
         (*self._leading, self._count), self._used = _four_axes(source, kind).shape, slice(None)
-        if kind == BY_DISTANCE and distances is not None:  # The rest of a long table costs nothing.
-            first, last = (min(max(origin + x, 0), self._count - 1) for x in distances)
+        if kind == BY_DISTANCE and reach is not None:  # The rest of a long table costs nothing.
+            first, last = (min(max(origin + x, 0), self._count - 1) for x in reach)
             self._used, origin = slice(first, last + 1), origin - first
         self._source_kind = kind
         if kind == BY_KEY and self._count != sizes[3]:  # It is the same for all keys.

@@ -112,9 +112,7 @@ class Call:
         lowered = _traversal.lower(traversal, sizes, key.shape[1], own, device)
         self._settings = settings = _numbers(options, size) | lowered
         settings["fold"] = _traversal.shared_heads(settings, heads, key.shape[1])
-        family = _traversal.family(
-            traversal, settings, sizes, query.is_cpu, options.inference, drops
-        )
+        family = _traversal.family(traversal, settings, sizes, query.is_cpu, drops)
         if drops and (family != "gather" or options.global_mask is not None):
             settings["fold"] = 1
         self._launcher = _backends.launcher(device, family)

@@ -15,7 +15,7 @@ from longattn._spec.signatures.attention import (
     MARK_SHIFT,
 )
 from longattn.ops import _backends, _compressed, _grids
-from longattn.ops._backends.interface import Traversal
+from longattn.ops._backends.interface import Sizes, Traversal
 from longattn.ops._backends.launch import Arguments
 from longattn.ops._strides import unexpanded
 
@@ -34,8 +34,6 @@ _KEYS_PER_PICK, _LEAST_MARKED_PICKS = 4, 64
 #: To go by block, a query opens a tile for each pick, and a call sorts its table.
 _LEAST_PICKED_BLOCK, _LEAST_PICKERS, _LEAST_LINE = 64, 512, 32
 _KEYS_PER_SLOT = 16  # Sorting an entry, even an empty one, costs what tiles save on so many.
-
-Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
 
 def lower(
@@ -76,12 +74,7 @@ def shared_heads(settings: Arguments, heads: int, key_heads: int) -> int:
 
 
 def family(
-    traversal: Traversal,
-    settings: Arguments,
-    sizes: Sizes,
-    on_cpu: bool,
-    inference: bool,
-    drops: bool,
+    traversal: Traversal, settings: Arguments, sizes: Sizes, on_cpu: bool, drops: bool
 ) -> str:
     """Choose the kernels. Heads that share a row may fill up a tile, but not with dropout."""
     if "lists" not in settings or "lines" in settings:
@@ -95,7 +88,7 @@ def family(
     keys, filled = settings["row_keys"], rows * sharing >= _LEAST_TILED_ROWS
     # CUDA's backward pass also makes tiles of a block of keys.
     trains = keys >= _LEAST_TRAINED_KEYS if on_cpu else traversal.key_block >= _LEAST_TILED_BLOCK
-    if filled and not drops and (inference or trains):
+    if filled and not drops and (settings["inference"] or trains):
         return "tiled"
     shortest = rows if on_cpu else min(rows, traversal.key_block)
     return "tiled" if shortest >= _LEAST_TILED_BLOCK else "gather"

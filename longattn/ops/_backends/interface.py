@@ -15,6 +15,7 @@ from longattn.ops._sums import ordered_sum
 KEY_STEP = 128
 INPUTS = "query", "key", "value"
 Inputs = tuple[Tensor, Tensor, Tensor]
+Sizes = tuple[int, int, int, int]  # Batch, query heads, queries and keys.
 
 
 class Adjacency(NamedTuple):
