@@ -61,15 +61,8 @@ def _multiply(x: Tensor, bias: Any, weight: Parts) -> Tensor | None:
         else:
             out = x.new_empty(*shape[:-1], outputs)
             x, rows = x.reshape(-1, inputs), out.view(-1, outputs)
-        given = (
-            x.contiguous(),
-            blocks.contiguous(),
-            pointers,
-            columns,
-            bias,
-            rows,
-            get_num_threads(),
-        )
+        x, blocks = x.contiguous(), blocks.contiguous()
+        given = x, blocks, pointers, columns, bias, rows, get_num_threads()
         runtime.kernel(name, None)(*_pack(given))
     except Exception:
         return None

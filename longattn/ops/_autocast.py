@@ -10,16 +10,13 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     """Convert floating-point tensors other than float64 if autocast is on for their device."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
-    return tuple(None if tensor is None else _convert(tensor) for tensor in tensors)
+    return tuple(
+        x.to(torch.get_autocast_dtype(x.device.type)) if x is not None and is_converted(x) else x
+        for x in tensors
+    )
 
 
 def is_converted(tensor: Tensor) -> bool:
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return eligible and device != "meta" and torch.is_autocast_enabled(device)
-
-
-def _convert(tensor: Tensor) -> Tensor:
-    return (
-        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_converted(tensor) else tensor
-    )

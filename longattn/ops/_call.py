@@ -40,9 +40,6 @@ class Options(NamedTuple):
     origin: int = 0
     inference: bool = False  # No backward pass is expected.
 
-    def tensors(self) -> tuple[Any, ...]:
-        return self[:TENSORS]
-
 
 class Results(NamedTuple):
     """What the forward pass returned, and its gradients."""
@@ -126,7 +123,7 @@ class Call:
             settings |= {} if own is None else {"positions": own.int()}
 
     def given(self, tensors: tuple[Any, ...], masks: _masks.Prepared | None = None) -> Arguments:
-        """Return what both passes need of `Options.tensors`."""
+        """Return what both passes need of the tensors among the `Options`."""
         sinks, bias, real, marked, query_ids, key_ids, _, seed = tensors
         given: Arguments = {} if seed is None else {"seed": seed}
         if sinks is not None:
@@ -135,9 +132,8 @@ class Call:
             given["source"] = bias  # Its table may be large, so each pass makes its own.
         if masks is None and not (real is key_ids is marked is None):
             real = None if real is None else _masks.flags("key_mask", real, self._in_view)
-            key_ids = (
-                key_ids[:, self._in_view] if self._in_view and key_ids is not None else key_ids
-            )
+            if self._in_view and key_ids is not None:
+                key_ids = key_ids[:, self._in_view]
             if not self._empty:
                 masks = _masks.prepare(real, marked, query_ids, key_ids, self._own)
         return given | masks if masks else given

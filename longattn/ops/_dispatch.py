@@ -40,7 +40,7 @@ def way_down(*tensors: Tensor | None) -> int:
         if type(tensor) not in PLAIN or tensor.is_neg():
             return DISPATCHED
         try:
-            if not (tensor.data_ptr() or _is_merely_empty(tensor)):
+            if not tensor.data_ptr() and (tensor.is_meta or tensor._is_zerotensor()):
                 return DISPATCHED
         except RuntimeError:  # It has no storage.
             return DISPATCHED
@@ -54,10 +54,6 @@ def _only_sets_the_device() -> bool:
     return all(
         type(mode).__name__ == "DeviceContext" for mode in _get_current_function_mode_stack()
     )
-
-
-def _is_merely_empty(tensor: Tensor) -> bool:
-    return not (tensor.is_meta or tensor._is_zerotensor())
 
 
 def refuse_tangents(arguments: tuple[object, ...]) -> None:

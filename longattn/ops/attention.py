@@ -150,7 +150,7 @@ def _checked_call(inputs: Inputs, settings: tuple[Any, ...]) -> tuple[Call, Argu
     _checks.companions(inputs[0], sizes, q_offset, options)
     _checks.tables(inputs[0], sizes, traversal)
     call = Call(inputs, traversal, options)
-    return call, call.given(options.tensors())
+    return call, call.given(options[:TENSORS])
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:

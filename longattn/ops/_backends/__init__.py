@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 
-_PACKAGES = {"cpu": "longattn.ops._backends.cpu", "cuda": "longattn.ops._backends.cuda"}
-
 
 @functools.cache
 def launcher(device: torch.device, family: str) -> Any:
     """Return the module that launches one family of kernels, such as "tiled", on a device."""
-    if device.type not in _PACKAGES:
+    if device.type not in ("cpu", "cuda"):
         raise ValueError(
             f"longattn has kernels for CPU and CUDA tensors, got a tensor on {device}. "
             "Move the inputs with .cpu() or .cuda()."
         )
-    return importlib.import_module(f"{_PACKAGES[device.type]}.{family}")
+    return importlib.import_module(f"{__name__}.{device.type}.{family}")

@@ -23,15 +23,10 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
-def constant(values: Any, dtype: torch.dtype) -> Tensor:
-    """Return a tensor that may be kept between calls."""
-    return torch.tensor(values, dtype=dtype, device="cpu")
-
-
 @functools.lru_cache(maxsize=256)
 def int_table(values: tuple[int, ...], device: torch.device | None = None) -> Tensor:
     """Return a short int32 table. `device` mirrors the CUDA back end's signature."""
-    return constant(values, torch.int32)
+    return torch.tensor(values, dtype=torch.int32, device="cpu")
 
 
 def share_rows(tensor: Tensor) -> int:

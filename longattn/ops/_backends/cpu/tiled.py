@@ -12,7 +12,7 @@ from longattn._spec.signatures import attention as signatures
 from longattn._spec.signatures.attention import CPU_TILED_SIZE, HIGH, LOW
 from longattn._spec.targets import PACKED
 from longattn.ops._backends.cpu import decode, schedule, sequences
-from longattn.ops._backends.cpu._tensors import constant, int_table, share_rows
+from longattn.ops._backends.cpu._tensors import int_table, share_rows
 from longattn.ops._backends.interface import KEY_STEP, Inputs, band_keys, bias_rows, widest
 from longattn.ops._backends.launch import Arguments, launch
 from longattn.runtime import _loader
@@ -109,4 +109,4 @@ def _phases(adding: int, *problem: Any) -> list[Tensor]:
     phases = schedule.phases(*problem)
     if adding:
         phases = [[x._replace(clear_end=0, fresh=False) for x in phase] for phase in phases]
-    return [constant(portions, torch.int64) for portions in phases]
+    return [torch.tensor(portions, dtype=torch.int64, device="cpu") for portions in phases]
