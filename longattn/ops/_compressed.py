@@ -67,30 +67,22 @@ def check(
     Both are 1-D integers, and there is a pointer. `names` is what the user calls the two. Unlike
     transposing, this reads values on the host.
     """
-    if fault := _first_fault(pointers, indices, column_count, *names):
-        raise ValueError(f"{fault}. {remedy}") from None
+    pointers_name, indices_name = names
 
-
-def _first_fault(
-    pointers: Tensor, indices: Tensor, column_count: int, pointers_name: str, indices_name: str
-) -> str | None:
     def pointer(at: int) -> str:
         return f"{pointers_name}[{at}] = {int(pointers[at])}"
 
     if pointers[0] != 0:
-        return f"{pointers_name} must start at 0, got {pointer(0)}"
-    if len(drops := (pointers[1:] < pointers[:-1]).nonzero()):
-        at = int(drops[0]) + 1
-        return f"{pointers_name} must not decrease, got {pointer(at)} after {int(pointers[at - 1])}"
-    if pointers[-1] != len(indices):
-        return (
-            f"{pointers_name} must end at the length of {indices_name}, {len(indices)}, got "
-            f"{pointer(len(pointers) - 1)}"
-        )
-    if len(outside := ((indices < 0) | (indices >= column_count)).nonzero()):
-        at = int(outside[0])
-        return (
-            f"{indices_name} must be from 0 to {column_count - 1}, got "
-            f"{indices_name}[{at}] = {int(indices[at])}"
-        )
-    return None
+        rule, found = f"{pointers_name} must start at 0", pointer(0)
+    elif len(drops := (pointers[1:] < pointers[:-1]).nonzero()):
+        rule, at = f"{pointers_name} must not decrease", int(drops[0])
+        found = f"{pointer(at + 1)} after {int(pointers[at])}"
+    elif pointers[-1] != len(indices):
+        rule = f"{pointers_name} must end at the length of {indices_name}, {len(indices)}"
+        found = pointer(len(pointers) - 1)
+    elif len(outside := ((indices < 0) | (indices >= column_count)).nonzero()):
+        rule, at = f"{indices_name} must be from 0 to {column_count - 1}", int(outside[0])
+        found = f"{indices_name}[{at}] = {int(indices[at])}"
+    else:
+        return
+    raise ValueError(f"{rule}, got {found}. {remedy}") from None
