@@ -146,10 +146,10 @@ def line_sizes(arguments: dict[str, Any], length: int, dilation: int) -> tuple[i
     return min(dilation, length), -(-length // dilation)
 
 
-def band_keys(settings: dict[str, Any], queries: int, keys: int) -> int:
+def band_keys(settings: dict[str, Any], query: Tensor, key: Tensor) -> int:
     """Return the most keys that the band leaves to a line."""
-    band = settings["left"] + settings["right"] + queries
-    return min(band, -(-keys // min(settings["dilation"])))
+    band = settings["left"] + settings["right"] + query.shape[2]
+    return min(band, -(-key.shape[2] // min(settings["dilation"])))
 
 
 def mark_words(keys: int) -> int:

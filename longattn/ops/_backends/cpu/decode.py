@@ -27,16 +27,17 @@ def fills_tiles(arguments: Arguments, packed: bool) -> bool:
     A row takes them three quarters of the time, or three eighths with `packed` products. But they
     compute whole vectors of rows, and first copy the keys.
     """
-    rows = -(-arguments["query"].shape[2] // max(arguments["dilation"])) * arguments["fold"]
-    if rows < _VECTOR or "lines" in arguments or _band_keys(arguments) < KEY_STEP:
+    query, key = arguments["query"], arguments["key"]
+    rows = -(-query.shape[2] // max(arguments["dilation"])) * arguments["fold"]
+    if rows < _VECTOR or "lines" in arguments or band_keys(arguments, query, key) < KEY_STEP:
         return False
     return packed or 3 * (rows + -rows % _VECTOR + _COPY) <= 4 * rows
 
 
 def split(arguments: Arguments) -> bool:
     """Make room for the sums of each split of the keys, if there are several."""
-    query, size, keys = arguments["query"], arguments["value"].shape[3], _band_keys(arguments)
-    queries = arguments["longest"] or query.shape[2]
+    query, key, size = arguments["query"], arguments["key"], arguments["value"].shape[3]
+    queries, keys = arguments["longest"] or query.shape[2], band_keys(arguments, query, key)
     if keys > DECODE_SPLIT and (boxes := arguments.get("boxes")) is not None:
         # This is a guess. A line's last split takes whatever the others leave.
         keys = int((boxes[..., HIGH] - boxes[..., LOW]).max()) + queries
@@ -55,7 +56,3 @@ def forward(arguments: Arguments) -> None:
     grouped = arguments["fold"] > 1 or queries > step
     signature = signatures.CPU_DECODE_GROUPED if grouped else signatures.CPU_DECODE
     launch(signature, query, arguments)
-
-
-def _band_keys(arguments: Arguments) -> int:
-    return band_keys(arguments, arguments["query"].shape[2], arguments["key"].shape[2])

@@ -34,7 +34,7 @@ def circumstances(inputs: Inputs, given: Arguments) -> Hashable:
 
 
 def growth(settings: Arguments, inputs: Inputs) -> Hashable:
-    reach = band_keys(settings, inputs[0].shape[2], inputs[1].shape[2])
+    reach = band_keys(settings, inputs[0], inputs[1])
     return reach // KEY_STEP, -reach // KEY_STEP
 
 
