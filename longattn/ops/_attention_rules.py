@@ -4,13 +4,15 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._call import Options
 from longattn.ops._grids import axes
-from longattn.ops._sharding import PARTIAL, Split
+from longattn.ops._parcels import advanced
+from longattn.ops._sharding import PARTIAL, Split, agreed, beside
 
-_PER_QUERY = ("query", "out", "lse", "grad_out", "grad_lse")
+_PER_HEAD = ("query", "out", "lse", "grad_out", "grad_lse", "seed")
 _PER_TOKEN = ("key_mask", "global_mask", "query_ids", "key_ids", "offsets")
 
 
@@ -44,15 +46,28 @@ def splits(
     if traversal.table is not None or options.bias is not None:
         return []
     results, key_heads = 3 if backward else 2, key.shape[1]
-    found = [Split((0,) * results, dict.fromkeys((*_PER_QUERY, "key", "value", *_PER_TOKEN), 0))]
+    found = [Split((0,) * results, dict.fromkeys((*_PER_HEAD, "key", "value", *_PER_TOKEN), 0))]
     if len(traversal.dilation) > 1 or not _serves_all_heads(query, traversal):
         return found
-    by_head = dict.fromkeys(_PER_QUERY, 1) | {"sinks": 0}
+    by_head = dict.fromkeys(_PER_HEAD, 1) | {"sinks": 0}
     if key_heads == query.shape[1] or key_heads % query.mesh.size() == 0:
         found.append(Split((1,) * results, by_head | {"key": 1, "value": 1}))
     elif key_heads == 1:
         found.append(Split((1, PARTIAL, PARTIAL) if backward else (1, 1), by_head))
     return found
+
+
+def head_seeds(query: Tensor, seed: Tensor | None) -> Tensor | None:
+    """Return a seed for each batch item and head, which is split with them.
+
+    DTensor splits the two passes each in its own way, and a kernel counts heads from its rank's
+    first. With these, any rank drops what a plain call would.
+    """
+    if seed is None or seed.dim() == 2:
+        return seed
+    batch, heads = query.shape[:2]
+    numbers = torch.arange(batch * heads, device=seed.device).view(batch, heads)
+    return beside(seed, advanced(agreed(seed), numbers))
 
 
 def _serves_all_heads(query: Any, traversal: Traversal) -> bool:

@@ -15,6 +15,7 @@ from longattn.ops._backends.launch import Arguments
 from longattn.ops._backends.replay import Replays
 from longattn.ops._bias import BiasTable
 from longattn.ops._globals import Globals
+from longattn.ops._parcels import ItemByItem
 
 TENSORS = 8  # How many of the `Options`, from the first on, are tensors.
 _NOTHING: Arguments = {}
@@ -30,7 +31,7 @@ class Options(NamedTuple):
     query_ids: Tensor | None
     key_ids: Tensor | None
     offsets: Tensor | None  # A tensor `q_offset`.
-    seed: Tensor | None
+    seed: Tensor | None  # One, or under DTensor one for each batch item and head.
     scale: float | None
     softcap: float
     dropout_p: float
@@ -115,6 +116,8 @@ class Call:
         self._launcher = _backends.launcher(device, family)
         if options.global_mask is not None:
             self._launcher = Globals(self._launcher, lowered, device, options.causal_globals)
+        if options.seed is not None and options.seed.dim() == 2:
+            self._launcher = ItemByItem(self._launcher)
         if options.bias is not None:
             step, bounded = max(traversal.dilation), options.global_mask is None
             distances = (-traversal.left * step, traversal.right * step) if bounded else None

@@ -38,6 +38,8 @@ class Operator:
         vmap: `(size, axes, *arguments)`, with each argument's mapped axis or None. Returns results
             whose first axis is the mapped one, or None to have the samples run one by one.
         splits: Lists the ways to share the work between the ranks of a DTensor.
+        splittable: Returns a call's DTensors and other arguments in the form that `splits` needs.
+            It may be applied twice.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Operator:
         flops: Callable[..., int] | None = None,
         vmap: Callable[..., Any] = lambda *_: None,
         splits: Callable[..., list[_sharding.Split]] = lambda *_: [],
+        splittable: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments,
         tags: Sequence[torch.Tag] = (),
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
@@ -61,7 +64,9 @@ class Operator:
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._tensors = [at for at, each in enumerate(parameters) if "Tensor" in str(each.type)]
-        self._compute, self._vmap, self._splits = compute, vmap, self._filled(splits)
+        self._compute, self._vmap = compute, vmap
+        sharding = self.overload, self._filled(splits), splittable
+        self._for_ranks = functools.partial(_sharding.prepare, *sharding)
         self._record, self._record_in_transform = _recorders(name, save, backward)
         self._ways = compute, self._recorded, self.dispatched
 
@@ -84,7 +89,7 @@ class Operator:
     def dispatched(self, *arguments: Any) -> Any:
         """Take the longest way."""
         if not torch.compiler.is_compiling():  # Inference mode skips the autograd kernel.
-            arguments = _sharding.prepare(self.overload, self._splits, arguments)
+            arguments = self._for_ranks(arguments)
         return self.overload(*arguments)
 
     def _fill(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -100,7 +105,7 @@ class Operator:
         `torch.func` calls this once for each of its levels. It refuses `register_autograd`.
         """
         refuse_tangents(arguments)
-        arguments = _sharding.prepare(self.overload, self._splits, self._fill(arguments))
+        arguments = self._for_ranks(self._fill(arguments))
         recording, tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def below(*arguments: Any) -> Any:

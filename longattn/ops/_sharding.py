@@ -23,20 +23,31 @@ class Split(NamedTuple):
 
 
 def prepare(
-    operator: Any, splits: Callable[..., list[Split]], arguments: tuple[Any, ...]
+    operator: Any,
+    splits: Callable[..., list[Split]],
+    splittable: Callable[..., tuple[Any, ...]],
+    arguments: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     """If there is a DTensor, register the rule, and replicate plain tensors such as tables."""
     mesh = _mesh_of(arguments)
     if mesh is None:
         return arguments
     _register(operator, splits)
-    return tuple(_replicated(x, mesh) for x in arguments)
+    return splittable(*(_replicated(x, mesh) for x in arguments))
 
 
 def beside(other: Tensor, tensor: Tensor) -> Tensor:
     """Return a tensor that every rank holds whole, as a DTensor if `other` is one."""
     mesh = _mesh_of((other,))
     return tensor if mesh is None else _replicated(tensor, mesh)
+
+
+def agreed(drawn: Any) -> Tensor:
+    """Return the greatest of the values that the ranks hold for a DTensor, as a plain tensor."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    mesh = drawn.device_mesh
+    return DTensor.from_local(drawn.to_local(), mesh, [Partial("max")] * mesh.ndim).full_tensor()
 
 
 def _mesh_of(arguments: tuple[Any, ...]) -> Any:

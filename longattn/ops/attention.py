@@ -34,6 +34,7 @@ _NAMES = [word.split()[1].partition("=")[0] for word in _SETTINGS.split(", ")]
 _SAVED = *Options._fields[:TENSORS], "table", "stops", *Adjacency._fields
 _TENSOR_PLACES = [_NAMES.index(name) for name in _SAVED]
 _BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
+_SEED = _NAMES.index("seed") - len(_NAMES)  # From the end of any operator's.
 _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 
 
@@ -177,6 +178,10 @@ def _flops(inputs: Any, settings: tuple[Any, ...], by_key: int, by_value: int) -
     return 2 * width * rules.pairs(query, key, *_unflatten(settings))
 
 
+def _with_head_seeds(*x: Any) -> tuple[Any, ...]:
+    return *x[:_SEED], rules.head_seeds(x[0], x[_SEED]), *x[_SEED + 1 :]
+
+
 # The fake results' layout follows the inputs', so compilers must keep the traced strides.
 _TAGS = (torch.Tag.needs_exact_strides,)
 _forward = Operator(
@@ -188,6 +193,7 @@ _forward = Operator(
     cast=("query",),  # `Call` converts as much of the keys and values as it reads.
     flops=lambda *x: _flops(x[:3], x[3:], 1, 1),
     splits=lambda *x: rules.splits(x[0], x[1], *_unflatten(x[3:]), backward=False),
+    splittable=_with_head_seeds,
     tags=_TAGS,
 )
 
@@ -210,6 +216,7 @@ def _backward_operator(of_bias: bool) -> Operator:
         backward=_refuse_second_derivative,
         flops=lambda *x: _flops(x[:3], x[7:], 3, 2),
         splits=lambda *x: rules.splits(x[0], x[1], *_unflatten(x[7:]), backward=True),
+        splittable=_with_head_seeds,
         tags=_TAGS,
     )
 

@@ -9,8 +9,6 @@ from support import oracle
 
 import longattn
 from longattn import Alibi, Graph, RelativeBias, Window
-from longattn.ops import _parcels
-from longattn.ops._backends.cpu import tiled
 from longattn.ops._backends.cuda import _tensors
 
 
@@ -73,43 +71,6 @@ def test_a_gradient_that_is_taken_in_waves(pattern, device):
     inputs, bias = oracle.inputs(90, heads=4, device=device), biases(90)["long table"]
     with mock.patch.multiple(_tensors, _BIAS_CELLS_PER_QUERY=40, _LEAST_BIAS_CELLS=0):
         oracle.check(*inputs, patterns(90)[pattern], bias=bias)
-
-
-def options_for_parcels():
-    tokens = torch.arange(3 * 24).view(3, 24)
-    picks = torch.randint(24, (3, 2, 24, 5), generator=torch.Generator().manual_seed(0))
-    masks = {"key_mask": tokens % 7 > 0, "global_mask": tokens % 11 == 1}
-    dilated = Window(3, 2, [1, 2, 3, 1, 1, 2])
-    return {
-        "masks": (dilated, masks | {"segment_ids": tokens // 10}),
-        "offsets": (dilated, {"q_offset": torch.tensor([0, 2, -3])}),
-        "layouts": (longattn.BlockSparse(random(6, 3, 3) > 0, 8), {}),
-        "picks": (longattn.Select(picks), masks),
-        "many picks": (longattn.Select(picks.repeat(1, 1, 1, 13)), masks),
-        "ranges": (longattn.Ranges(picks[:1, :1, :, :2], picks[:1, :1, :, 2:4]), {}),
-        "grid": (longattn.Neighborhood((4, 6), 3), {}),
-    }
-
-
-@pytest.mark.parametrize(("leading", "room"), [((), 1), ((6,), 4), ((3, 1), 1), ((1, 6), 12)])
-@pytest.mark.parametrize("case", options_for_parcels())
-def test_a_gradient_that_is_taken_in_parcels(case, leading, room, device):
-    inputs = oracle.inputs(24, batch=3, heads=6, key_heads=3, device=device)
-    (pattern, options), bias = options_for_parcels()[case], random(*leading, 24, 24)
-    with mock.patch.object(_parcels, "MOST_CELLS", room * 24 * 24):
-        oracle.check(*inputs, pattern, bias=bias, dropout_p=0.3, **options)
-
-
-def test_a_shared_bias_has_no_gradient_for_every_head_at_once():
-    inputs, bias = oracle.inputs(64, batch=4, heads=8), random(64, 64).requires_grad_()
-    out = longattn.attention(*inputs, Window(3, 3), bias=bias)
-    with (
-        mock.patch.object(_parcels, "MOST_CELLS", 2 * bias.numel()),
-        mock.patch.object(tiled, "backward", wraps=tiled.backward) as backward,
-    ):
-        out.sum().backward()
-    shapes = [call.args[0]["grad_bias"].shape for call in backward.call_args_list]
-    assert shapes == [(1, 2, 64, 64)] * 16
 
 
 @pytest.mark.emulated

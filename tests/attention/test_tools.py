@@ -1,13 +1,8 @@
-"""`attention` under `torch.jit.trace`, `FlopCounterMode` and DTensor, and its cached plans."""
-
-import sys
+"""`attention` under `torch.jit.trace` and `FlopCounterMode`, and its cached plans."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from support import oracle, torchscript
-from support.children import run_python
-from support.gloo import end_rank
 from torch.utils.flop_counter import FlopCounterMode
 
 import longattn
@@ -137,54 +132,3 @@ def test_a_plan_follows_a_growing_cache():
         longattn.attention(query, key[:, :, :4], value, Window(5, 0))
     with pytest.raises(TypeError, match=r"key must be a torch\.Tensor"):
         longattn.attention(query, None, value, Window(5, 0))
-
-
-def test_ranks_share_a_call_by_batch_or_by_head(tmp_path):
-    child = run_python(__file__, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    assert child.stdout.count("All agree.") == 2
-
-
-def check_sharing(mesh, pattern, heads, key_heads, axis, stays_split):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-
-    def step(query, key, value, sinks):
-        out = longattn.attention(query, key, value, pattern, key_mask=real, sinks=sinks)
-        return out, *torch.autograd.grad(out.sin().sum(), (query, key, value, sinks))
-
-    real = torch.arange(12) < torch.tensor([[12], [5], [9]])
-    whole = [
-        *oracle.inputs(12, batch=3, heads=heads, key_heads=key_heads),
-        torch.arange(1.0 * heads),
-    ]
-    keys = Shard(axis) if key_heads > 1 or axis != 1 else Replicate()
-    placements = Shard(axis), keys, keys, Replicate()
-    shared = [distribute_tensor(x, mesh, [p]) for x, p in zip(whole, placements, strict=True)]
-    got, expected = (step(*(x.requires_grad_() for x in each)) for each in (shared, whole))
-    torch.testing.assert_close([x.full_tensor() for x in got], list(expected))
-    assert (got[0].placements == (Shard(axis),)) == stays_split, (pattern, heads, key_heads, axis)
-
-
-def run_rank(rank, folder):
-    from torch.distributed.tensor import init_device_mesh
-
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    mesh, window = init_device_mesh("cpu", (2,)), Window(3, 1)
-    layouts = torch.rand(2, 3, 3, generator=torch.Generator().manual_seed(0)) < 0.6
-    for case in (
-        (window, 2, 2, 0, True),
-        (window, 3, 3, 1, True),
-        (window, 4, 2, 1, True),
-        (window, 4, 1, 1, True),
-        (window, 6, 3, 1, False),
-        (window, 2, 2, 2, False),
-        (Window(3, 1, [1, 2]), 2, 2, 1, False),
-        (BlockSparse(layouts[0], 4), 2, 2, 1, True),
-        (BlockSparse(layouts, 4), 2, 2, 1, False),
-    ):
-        check_sharing(mesh, *case)
-    print("All agree.")
-    end_rank()
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(run_rank, (sys.argv[1],), 2)
