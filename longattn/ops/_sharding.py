@@ -47,6 +47,8 @@ def agreed(drawn: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial
 
     mesh = drawn.device_mesh
+    if mesh.get_coordinate() is None:  # A rank outside the mesh holds nothing, and runs nothing.
+        return drawn.to_local().new_zeros(drawn.shape)
     return DTensor.from_local(drawn.to_local(), mesh, [Partial("max")] * mesh.ndim).full_tensor()
 
 

@@ -8,7 +8,13 @@ import torch.distributed as dist
 from support import oracle
 from support.children import run_python
 from support.gloo import end_rank
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DeviceMesh,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 from torch.utils.checkpoint import checkpoint
 
 import longattn
@@ -95,6 +101,9 @@ def run_rank(rank, folder):
         torch.compile(dropping, backend="aot_eager", fullgraph=True),
     ):
         check_dropout(pair, [BY_HEAD], [BY_BATCH], attend)
+    half, inputs = DeviceMesh("cpu", [0, 1]), oracle.inputs(12, batch=2)
+    out, _ = dropping(*(distribute_tensor(x, half, [BY_BATCH]) for x in inputs))
+    assert (out.to_local().numel() > 0) == (rank < 2)
     print("All agree.")
     end_rank()
 

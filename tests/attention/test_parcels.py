@@ -8,7 +8,7 @@ from support import oracle
 
 import longattn
 from longattn import Window, functional
-from longattn.ops import _call, _parcels
+from longattn.ops import _call, _parcels, _traversal
 from longattn.ops._backends.cpu import tiled
 
 
@@ -55,17 +55,27 @@ def test_a_shared_bias_has_no_gradient_for_every_head_at_once():
     assert shapes == [(1, 2, 64, 64)] * 16
 
 
+def head_seeds(query, dropout_p):
+    """A rank of a DTensor gets such seeds."""
+    numbers = torch.arange(query.shape[:2].numel(), device=query.device).view(query.shape[:2])
+    return _parcels.advanced(_call.new_seed(query, dropout_p), numbers)
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("case", options_for_parcels())
 def test_a_seed_for_each_head_drops_what_the_one_seed_does(case, biased, device, monkeypatch):
-    """A rank of a DTensor gets such seeds."""
-
-    def head_seeds(query, dropout_p):
-        numbers = torch.arange(3 * 6, device=query.device).view(3, 6)
-        return _parcels.advanced(_call.new_seed(query, dropout_p), numbers)
-
     monkeypatch.setattr(functional, "new_seed", head_seeds)
     monkeypatch.setattr(_parcels, "MOST_CELLS", 4 * 24 * 24)
     inputs = oracle.inputs(24, batch=3, heads=6, key_heads=3, device=device)
     (pattern, options), bias = options_for_parcels()[case], random(24, 24) if biased else None
     oracle.check(*inputs, pattern, bias=bias, sinks=random(6), dropout_p=0.3, **options)
+
+
+@pytest.mark.parametrize("tables", [1, 3])
+def test_lines_by_block_serve_each_item_its_own_picks(tables, monkeypatch):
+    monkeypatch.setattr(functional, "new_seed", head_seeds)
+    monkeypatch.setattr(_traversal, "_pays_by_block", lambda *_: True)
+    picks = torch.randint(6, (tables, 2, 48, 2), generator=torch.Generator().manual_seed(0))
+    picks[1:2] = -1
+    pattern = longattn.Select(picks, block=(1, 8))
+    oracle.check(*oracle.inputs(48, batch=3, heads=2), pattern, dropout_p=0.3)

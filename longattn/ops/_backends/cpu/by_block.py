@@ -20,8 +20,10 @@ def forward(arguments: Arguments) -> None:
     """Take one pick of every query in each launch, so that no two tasks share a softmax."""
     (batch, heads, queries, _), size = arguments["lists"].shape, arguments["listed_size"]
     table = arguments["indices"].view(-1, heads, queries, arguments["row_keys"] // size)
-    blocks, slots = -(-arguments["key"].shape[2] // size), int(arguments["lists"].diff().max())
-    picks = table[..., :slots, None].movedim(3, 0)
+    first = int(arguments["lists"][0, 0, 0, 0]) // table[0].numel()  # A parcel may start later.
+    blocks = -(-arguments["key"].shape[2] // size)
+    slots = max(int(arguments["lists"].diff().max()), 1)
+    picks = table[first : first + batch, ..., :slots, None].movedim(3, 0)
     # Queries with no such pick come last, under a block past the keys.
     pointers, order = transpose_table(picks.where(picks >= 0, blocks), blocks + 1)
     starts, order = pointers[:-1].view(*picks.shape[:3], -1), order.int()
