@@ -32,6 +32,7 @@ class Operator:
         fake: Returns empty results with the shapes and strides of `compute`'s.
         save: `(ctx, arguments, results)`, as `setup_context` of an `autograd.Function`.
         backward: `(ctx, *grads)` returns gradients for the leading arguments. The rest get None.
+        recorded: Returns the arguments that a call takes if autograd records it.
         cast: The arguments that `torch.autocast` converts when a traced program calls the
             operator. Eager callers apply `autocast` themselves, before they check dtypes.
         flops: Counts from shapes alone: the tensors may be fake.
@@ -50,6 +51,7 @@ class Operator:
         *,
         save: Callable[..., None] = lambda *_: None,
         backward: Callable[..., Sequence[Tensor | None]] = lambda *_: (),
+        recorded: Callable[..., tuple[Any, ...]] = lambda *arguments: arguments,
         cast: Sequence[str] = (),
         flops: Callable[..., int] | None = None,
         vmap: Callable[..., Any] = lambda *_: None,
@@ -64,7 +66,7 @@ class Operator:
         self._defaults = tuple(parameter.default_value for parameter in parameters)
         self._is_cast = [parameter.name in cast for parameter in parameters]
         self._tensors = [at for at, each in enumerate(parameters) if "Tensor" in str(each.type)]
-        self._compute, self._vmap = compute, vmap
+        self._compute, self._vmap, self._for_autograd = compute, vmap, recorded
         sharding = self.overload, self._filled(splits), splittable
         self._for_ranks = functools.partial(_sharding.prepare, *sharding)
         self._record, self._record_in_transform = _recorders(name, save, backward)
@@ -84,7 +86,7 @@ class Operator:
         return self._ways[way_down(*[arguments[at] for at in self._tensors])](*arguments)
 
     def _recorded(self, *arguments: Any) -> Any:
-        return self._record(*arguments, self._compute)
+        return self._record(*self._for_autograd(*arguments), self._compute)
 
     def dispatched(self, *arguments: Any) -> Any:
         """Take the longest way."""
@@ -119,6 +121,7 @@ class Operator:
 
         if not (recording and torch._C._any_requires_grad(*arguments)):
             return below(*arguments)
+        arguments = self._for_autograd(*arguments)
         if not torch._C._are_functorch_transforms_active():
             return self._record(*arguments, below)
         with enable_single_level_autograd_function():

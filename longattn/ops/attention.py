@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from longattn import _checks
 from longattn.ops import _attention_rules as rules
@@ -35,6 +36,7 @@ _SAVED = *Options._fields[:TENSORS], "table", "stops", *Adjacency._fields
 _TENSOR_PLACES = [_NAMES.index(name) for name in _SAVED]
 _BIAS = 3 + _NAMES.index("bias")  # Among the forward operator's arguments.
 _SEED = _NAMES.index("seed") - len(_NAMES)  # From the end of any operator's.
+_INFERENCE = 3 + _NAMES.index("inference")  # `vmap` and `torch.export` hide that a call learns.
 _DIFFERENTIABLE = 2  # The first of the `Options`: sinks and bias.
 
 
@@ -84,10 +86,11 @@ class LongattnAttention(torch.autograd.Function):
         ctx.count = len(tensors)
         if "source" in given or ctx.count > TENSORS:
             # A bias or a table may be large, and `ctx` outlasts a checkpoint and the backward pass.
-            # So the state rides on an alias of one, which autograd drops with all that it saved.
+            # So the state lives as long as an alias of one, which autograd drops with all it saved.
             tensors, ctx.rider = list(tensors), 1 if "source" in given else TENSORS
             tensors[ctx.rider] = rider = tensors[ctx.rider].detach()
-            rider.state, ctx.state, ctx.numbers = state, None, call.numbers
+            ctx.states, ctx.state, ctx.numbers = WeakIdKeyDictionary(), None, call.numbers
+            ctx.states[rider] = state
             ctx.traversal = call.traversal._replace(table=None, stops=None)
         index = call.traversal.adjacency or ()
         ctx.save_for_backward(query, key, value, out, lse, *tensors, *index)
@@ -97,8 +100,8 @@ class LongattnAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Any:
         state, saved = ctx.state, ctx.saved_tensors
         inputs, tensors = saved[:3], saved[5 : 5 + ctx.count]
-        if state is None and hasattr(tensors[at := ctx.rider], "state"):
-            state = tensors[at].state
+        if state is None and tensors[at := ctx.rider] in ctx.states:
+            state = ctx.states[tensors[at]]
             tensors = *tensors[:at], state[1][at], *tensors[at + 1 :]
         call, own, given = state or (None, (), None)
         results = _results(saved[3], saved[4], grad_out, grad_lse)
@@ -190,6 +193,7 @@ _forward = Operator(
     _fake_forward,
     save=_save,
     backward=_differentiate,
+    recorded=lambda *x: (*x[:_INFERENCE], False, *x[_INFERENCE + 1 :]),
     cast=("query",),  # `Call` converts as much of the keys and values as it reads.
     flops=lambda *x: _flops(x[:3], x[3:], 1, 1),
     splits=lambda *x: rules.splits(x[0], x[1], *_unflatten(x[3:]), backward=False),

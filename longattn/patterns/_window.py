@@ -116,7 +116,7 @@ def _side(name: str, value: Any) -> int | None:
 def _dilation(value: Any) -> int | tuple[int, ...]:
     if isinstance(value, Tensor) and torch.jit.is_tracing():  # `tolist` would go unrecorded.
         value = value.unbind() if value.dim() else value
-    elif hasattr(value, "tolist"):
+    elif not isinstance(value, int) and hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str):
         if not value:

@@ -1,5 +1,7 @@
 """`attention` under `torch.jit.trace` and `FlopCounterMode`, and its cached plans."""
 
+import io
+
 import pytest
 import torch
 from support import oracle, torchscript
@@ -113,6 +115,60 @@ def test_the_backward_pass_uses_the_masks_that_hooks_saved():
         out = attend()
     real.fill_(True)
     assert torch.equal(torch.autograd.grad(out.sum(), key)[0], expected)
+
+
+def test_a_compiled_function_may_take_the_dilation_as_an_argument():
+    def attend(step, *inputs):
+        return longattn.attention(*inputs, Window(3, 3, step))
+
+    compiled, inputs = torch.compile(attend, backend="eager", fullgraph=True), oracle.inputs(20)
+    for step in 2, 3, 4:
+        torch.testing.assert_close(compiled(step, *inputs), attend(step, *inputs))
+
+
+class Windowed(torch.nn.Module):
+    def forward(self, query, key, value):
+        return longattn.attention(query, key, value, Window(200, 0))
+
+
+@pytest.mark.parametrize("tool", ["vmap", "export"])
+def test_a_call_that_did_not_know_of_its_backward_pass_rounds_as_one_that_did(tool):
+    query, key, value = inputs = [x * 30 for x in oracle.inputs(1, 300)]
+    if tool == "export":
+        attend = torch.export.export(Windowed(), tuple(inputs)).module()
+    else:
+        attend = lambda *x: torch.vmap(Windowed())(*(each[None] for each in x))[0]  # noqa: E731
+    key.requires_grad_()
+    grads = [torch.autograd.grad(f(query, key, value).sum(), key)[0] for f in (attend, Windowed())]
+    assert torch.equal(*grads)
+
+
+def sharing_hooks():
+    kept = {}
+    return lambda x: kept.setdefault((x.data_ptr(), x.shape, x.stride()), x), lambda x: x
+
+
+def offloading_hooks():
+    def pack(tensor):
+        torch.save(tensor, file := io.BytesIO())
+        return file.getvalue()
+
+    return pack, lambda stored: torch.load(io.BytesIO(stored))
+
+
+@pytest.mark.parametrize("hooks", [sharing_hooks, offloading_hooks])
+@pytest.mark.parametrize("shared", ["bias", "table"])
+def test_hooks_may_share_or_store_what_two_calls_save(shared, hooks):
+    leaves, large = [x.requires_grad_() for x in oracle.inputs(20)], torch.arange(400).view(20, 20)
+    by_bias = {"pattern": Window(5, 2), "bias": large % 7 / 7}
+    options = by_bias if shared == "bias" else {"pattern": longattn.Select(large[:, :4] % 19)}
+
+    def loss():
+        return sum(longattn.attention(*leaves, scale=x, **options).sin().sum() for x in (0.1, 0.5))
+
+    with torch.autograd.graph.saved_tensors_hooks(*hooks()):
+        hooked = loss()
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (hooked, loss())))
 
 
 def test_autocast_saves_its_own_copy_of_a_constant_cache():
