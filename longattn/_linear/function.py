@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from longattn._linear import quick
 from longattn._linear.product import Parts, check_weight, checked_product
-from longattn._linear.weight import LayerWeight
+from longattn._linear.weight import LayerWeight, block_places, densified
 
 
 def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,21 +37,34 @@ def _parts(weight: Tensor) -> Parts:
     if type(weight) is LayerWeight:
         return weight.parts or _parts(weight.plain)
     check_weight(weight)
-    is_trained_leaf = weight.requires_grad and weight.is_leaf
-    blocks = _LeafBlocks.apply(weight) if is_trained_leaf else weight.values()
+    blocks = _Blocks.apply(weight) if weight.requires_grad else weight.values()
     return blocks, weight.crow_indices(), weight.col_indices(), weight.shape
 
 
-class _LeafBlocks(torch.autograd.Function):
-    """`weight.values()` with a dense gradient, since torch cannot store a BSR one in `.grad`."""
+class _Blocks(torch.autograd.Function):
+    """`weight.values()`, whose own gradient torch would silently not differentiate again.
+
+    A leaf gets a dense one, since torch cannot store a BSR one in `.grad`.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
+        ctx.is_leaf = weight.is_leaf
         return weight.values()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (weight,) = ctx.saved_tensors
+        pointers, columns = weight.crow_indices().long(), weight.col_indices().long()
+        places = block_places(pointers, columns, weight.shape[1] // grad.shape[2])
+        if ctx.is_leaf:
+            _, which, repeats = places.unique(return_inverse=True, return_counts=True)
+            return densified((grad / repeats[which, None, None], pointers, columns, weight.shape))
+        if not bool((places.diff() > 0).all()):
+            raise ValueError(
+                "torch would hand the weight's gradient to the wrong blocks, as col_indices are "
+                "unsorted or repeat within a row. Sort and merge them, or use BlockSparseLinear."
+            )
         parts = weight.crow_indices(), weight.col_indices(), grad
-        return torch.sparse_bsr_tensor(*parts, weight.shape, check_invariants=False).to_dense()
+        return torch.sparse_bsr_tensor(*parts, weight.shape, check_invariants=False)

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from longattn._linear import quick
 from longattn._linear.product import check_weight, checked_product
@@ -60,7 +62,8 @@ class BlockSparseLinear(nn.Module):
                 f"linear must be an nn.Linear, got {type(linear).__name__}. "
                 "To start from a weight, use BlockSparseLinear(weight.to_sparse_bsr(block_size))."
             )
-        weight, bias = _pruned(linear, "weight"), _pruned(linear, "bias")
+        with torch.enable_grad():  # A computed weight then tells whether it is trained.
+            weight, bias = _current(linear, "weight"), _current(linear, "bias")
         layer = cls(weight.detach().to_sparse_bsr(_block_shape(block_size, weight.shape)), bias)
         layer.blocks.requires_grad_(getattr(linear, "weight_orig", weight).requires_grad)
         if layer.bias is not None:
@@ -126,8 +129,13 @@ def _prevent_fusion(module: nn.Module, inputs: tuple[Any, ...]) -> None:
     """
 
 
-def _pruned(linear: nn.Linear, name: str) -> Any:
-    """Return a parameter as the next forward would see it: pruning updates it only then."""
+def _current(linear: nn.Linear, name: str) -> Any:
+    """Return a parameter as the next forward would see it: hooks update it only then."""
+    for hook in linear._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm) and hook.name == name:
+            return hook.compute_weight(linear)
+        if isinstance(hook, SpectralNorm) and hook.name == name:
+            return hook.compute_weight(linear, do_power_iteration=False)
     if hasattr(linear, f"{name}_orig") and hasattr(linear, f"{name}_mask"):
         return getattr(linear, f"{name}_orig") * getattr(linear, f"{name}_mask")
     return getattr(linear, name)

@@ -12,6 +12,8 @@ from longattn._linear.product import Parts, checked_product
 from longattn.ops._backends.blocks import check_indices
 from longattn.ops._compressed import starts
 
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+
 
 class LayerWeight(Tensor):
     """A BSR tensor that `F.linear` multiplies with our kernels. All else acts on `plain`.
@@ -47,6 +49,11 @@ class LayerWeight(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func == _SET_DATA and isinstance(args[0], cls) and args[0].parts:
+            raise RuntimeError(
+                "Assigning to weight.data would not change a BlockSparseLinear, which makes its "
+                "weight anew each time. Write to layer.blocks, or build a new layer."
+            )
         if func is linear:
             named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if isinstance(weight := named["weight"], cls) and weight.parts:
@@ -60,14 +67,21 @@ class LayerWeight(Tensor):
         return cls._around(result, None) if keeps_class else result
 
     def _dense(self) -> Tensor:
-        """Unlike `to_dense`, this also passes a gradient to the blocks that hold only zeros."""
-        if self.parts is None:
-            return self.plain.to_dense()
-        blocks, pointers, columns, shape = self.parts
-        _, height, width = blocks.shape
-        grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)
-        placed = grid.index_put((_block_rows(pointers, columns), columns), blocks, accumulate=True)
-        return placed.transpose(1, 2).reshape(shape)
+        return self.plain.to_dense() if self.parts is None else densified(self.parts)
+
+
+def densified(weight: Parts) -> Tensor:
+    """Unlike `to_dense`, this also passes a gradient to the blocks that hold only zeros."""
+    blocks, pointers, columns, shape = weight
+    _, height, width = blocks.shape
+    grid = blocks.new_zeros(shape[0] // height, shape[1] // width, height, width)
+    placed = grid.index_put((_block_rows(pointers, columns), columns), blocks, accumulate=True)
+    return placed.transpose(1, 2).reshape(shape)
+
+
+def block_places(pointers: Tensor, columns: Tensor, block_columns: int) -> Tensor:
+    """Number the blocks row by row."""
+    return _block_rows(pointers, columns) * block_columns + columns
 
 
 def _canonical(
@@ -77,7 +91,7 @@ def _canonical(
     if columns.is_meta:
         return pointers, columns, blocks
     check_indices(pointers, columns, block_columns)
-    places = _block_rows(pointers, columns) * block_columns + columns
+    places = block_places(pointers, columns, block_columns)
     if bool((places.diff() > 0).all()):
         return pointers, columns, blocks
     places, merged = places.unique(return_inverse=True)

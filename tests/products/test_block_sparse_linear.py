@@ -125,6 +125,38 @@ def test_a_sparse_leaf_gets_a_dense_gradient(device):
     assert_close(weight.grad, 10 * x.cpu().double() * block_mask((3, 4), (2, 3)))
 
 
+def test_repeated_blocks_of_a_leaf_share_one_gradient():
+    indices = torch.tensor([0, 3]), torch.tensor([1, 0, 1])
+    weight, x = bsr(*indices, random(3, 2, 3), (2, 6)).requires_grad_(), random(1, 6)
+    block_sparse_linear(x, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, x.expand(2, 6))
+
+
+@pytest.mark.parametrize("step", [torch.clone, torch.relu, torch.Tensor.double])
+def test_a_gradient_passes_through_operations_on_the_sparse_weight(step):
+    dense = random(6, 6).requires_grad_()
+    weight = step(dense.to_sparse_bsr((2, 3)))
+    x = random(5, 6, dtype=weight.dtype)
+    outs = block_sparse_linear(x, weight), linear(x, step(dense))
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), dense) for out in outs))
+
+
+def test_a_computed_weight_has_second_derivatives():
+    def product(x, dense):
+        return block_sparse_linear(x, dense.to_sparse_bsr((2, 3))).sin()
+
+    inputs = [random(rows, 6, dtype=torch.float64).requires_grad_() for rows in (3, 6)]
+    assert torch.autograd.gradgradcheck(product, inputs)
+
+
+@pytest.mark.parametrize("columns", [[1, 0], [1, 1]])
+def test_a_gradient_that_torch_would_misplace_is_refused(columns):
+    parts = torch.tensor([0, 2]), torch.tensor(columns), random(2, 2, 3).requires_grad_()
+    weight = torch.sparse_bsr_tensor(*parts, (2, 6), check_invariants=False)
+    with pytest.raises(ValueError, match="unsorted or repeat"):
+        block_sparse_linear(random(5, 6), weight).sum().backward()
+
+
 def test_a_transposed_bsc_weight(device):
     dense = sparse_weight(device=device).to_dense()
     x = random(5, 12, device=device)

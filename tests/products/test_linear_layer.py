@@ -198,3 +198,24 @@ def test_tracing_a_transformer_encoder_for_inference(device, tracer, name):
         else:
             traced = torchscript.trace(sparse, example)
         torch.testing.assert_close(traced(x), dense(x))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.nn.utils.weight_norm` is deprecated")
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize(
+    "norm", [nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm]
+)
+def test_a_computed_weight_is_converted_as_it_is_now(norm, trained):
+    dense, x = norm(nn.Linear(12, 6)).eval().requires_grad_(trained), random(5, 12)
+    with torch.no_grad():
+        for parameter in dense.parameters():
+            parameter.mul_(2)
+        layer = BlockSparseLinear.from_linear(dense, (2, 3))
+    torch.testing.assert_close(layer(x), dense(x))
+    assert layer.blocks.requires_grad == trained
+
+
+def test_an_assignment_that_would_be_lost_is_refused():
+    layer = BlockSparseLinear(sparse_weight((3, 4), (2, 3)))
+    with pytest.raises(RuntimeError, match=r"Write to layer\.blocks"):
+        layer.weight.data = layer.weight.data * 2
