@@ -11,6 +11,7 @@ from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
 from longattn.hf._parts import Part, both_ids
 from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._memo import version
 from longattn.ops._tracing import frozen, recheck
 
 # What a tokenizer or a chat template returns on request, beside the model's inputs.
@@ -200,7 +201,7 @@ def _call(
     split = bounds[0] is not None or bounds[1] is not None
     shares = (split or part.ids is not None) and way_down(query) != DISPATCHED
     sizes = query.shape[::2], key.shape[2]
-    name = (number, query.device, sizes, *map(id, bounds)) if shares else None
+    name = (number, query.device, sizes, *map(_stamp, bounds)) if shares else None
     if shares and name in mask.shared:
         return call | {"masks": mask.shared[name][0]}
     ids = part.ids
@@ -215,6 +216,10 @@ def _call(
     masks = longattn.Masks(real, None, ids, queries=query.shape[2], q_offset=part.q_offset)
     mask.shared[name] = masks, bounds  # Their ids stay theirs while they live.
     return call | {"masks": masks}
+
+
+def _stamp(bounds: torch.Tensor | None) -> tuple[int, int | None] | None:
+    return None if bounds is None else (id(bounds), version(bounds))
 
 
 def _per_sample(rows: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
