@@ -259,3 +259,27 @@ def test_a_checkpoint_may_recompute_on_another_way(pattern, watched):
     with watching("backward"):
         loss.backward()
     torch.testing.assert_close(tuple(x.grad for x in leaves), expected)
+
+
+def test_a_plan_serves_only_its_own_call():
+    query, key, value = oracle.inputs(9)
+    calls = [(Window(2, 2), {}), (Window(2, 1), {}), (Window(2, 2, 2), {})]
+    calls += [(Window(2, 2), {name: 1}) for name in ("q_offset", "scale", "softcap")]
+    for pattern, options in calls * 2:
+        oracle.check(query, key, value, pattern, **options)
+        oracle.check(query.mT.contiguous().mT, key, value, pattern, backward=False, **options)
+    for options in {"q_offset": 1.0}, {"scale": True}:
+        with pytest.raises(TypeError):
+            longattn.attention(query, key, value, Window(2, 2), **options)
+    with pytest.raises(TypeError, match="all float32"):
+        longattn.attention(query, key.half(), value, Window(2, 2))
+
+
+def test_a_plan_follows_a_growing_cache():
+    query, key, value = oracle.inputs(2, 30, key_heads=1)
+    for keys in 5, 6, 30, 0, 1:
+        oracle.check(query, key[:, :, :keys], value[:, :, :keys], Window(5, 0))
+    with pytest.raises(ValueError, match="key and value in heads and length"):
+        longattn.attention(query, key[:, :, :4], value, Window(5, 0))
+    with pytest.raises(TypeError, match=r"key must be a torch\.Tensor"):
+        longattn.attention(query, None, value, Window(5, 0))
