@@ -7,7 +7,7 @@ import torch
 
 import longattn
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn.hf._errors import refusal
+from longattn.hf._errors import ONE_A_ROW, refusal
 from longattn.hf._mask import Mask
 from longattn.hf._parts import Part, both_ids
 from longattn.ops._dispatch import DISPATCHED, way_down
@@ -182,7 +182,7 @@ def _fitted(mask: Mask, query: torch.Tensor, key: torch.Tensor) -> Mask:
         return mask
     # Eager attention gets no mask for fewer keys than a two-sided window reaches, and some layers
     # then bring more keys.
-    left, right, _, _, ids = mask.parts[0]
+    left, right, _, _, ids, _ = mask.parts[0]
     if left and right and mask.shape[3] < min(left, right) and mask.key_mask is ids is None:
         return _unmasked(query, key)
     raise refusal(
@@ -197,29 +197,38 @@ def _call(
 ) -> dict[str, Any]:
     """Return the options for one part of a mask. Documents are prepared once for all layers."""
     part = mask.parts[number]
-    call = {"pattern": part.pattern(query.device), "q_offset": part.q_offset}
     split = bounds[0] is not None or bounds[1] is not None
     shares = (split or part.ids is not None) and way_down(query) != DISPATCHED
     sizes = query.shape[::2], key.shape[2]
     name = (number, query.device, sizes, *map(_stamp, bounds)) if shares else None
     if shares and name in mask.shared:
-        return call | {"masks": mask.shared[name][0]}
+        call, _, copies = mask.shared[name]
+        for now, then in copies:
+            torch._assert_async((now == then).all(), "cu_seq_lens changed, so make a new mask")
+        return call.copy()
     ids = part.ids
     if ids is not None:
         ids = _per_sample(ids[0], query), _per_sample(ids[1], query)
     if split:
         documents = _documents(*bounds, query, key)
-        ids = both_ids(ids, (documents, documents))
+        if part.ranges is not None and part.ids is None and len(mask.parts) > 1:
+            raise refusal("cu_seq_lens_q for a mask that has both chunks and blocks", ONE_A_ROW)
+        part, ids = part.restarting(documents), both_ids(ids, (documents, documents))
+    call = {"pattern": part.pattern(query.device), "q_offset": part.q_offset}
     real = None if mask.key_mask is None else _per_sample(mask.key_mask, query)
     if not shares:
         return call | {"key_mask": real, "segment_ids": ids}
-    masks = longattn.Masks(real, None, ids, queries=query.shape[2], q_offset=part.q_offset)
-    mask.shared[name] = masks, bounds  # Their ids stay theirs while they live.
-    return call | {"masks": masks}
+    call["masks"] = longattn.Masks(real, None, ids, queries=query.shape[2], q_offset=part.q_offset)
+    copies = [(x, x.clone()) for x in bounds if split and not x.is_cpu and version(x) is None]
+    mask.shared[name] = call, bounds, copies  # Their ids stay theirs while they live.
+    return call.copy()
 
 
-def _stamp(bounds: torch.Tensor | None) -> tuple[int, int | None] | None:
-    return None if bounds is None else (id(bounds), version(bounds))
+def _stamp(bounds: torch.Tensor | None) -> Any:
+    """Return what an edit changes. Inference mode counts none, so a GPU compares with a copy."""
+    if bounds is None:
+        return None
+    return tuple(bounds.flatten().tolist()) if bounds.is_cpu else (id(bounds), version(bounds))
 
 
 def _per_sample(rows: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
@@ -244,7 +253,8 @@ def _documents(
         raise refusal(
             f"cu_seq_lens_q={query_bounds} and cu_seq_lens_k={key_bounds} for a batch of {batch} "
             f"with {length} queries and {key.shape[2]} keys",
-            "They must be equal, and rise from 0 to the length of one packed row with no cache.",
+            "They must be equal, and rise from 0 to the length of one packed row with no cache. "
+            "A model that adds keys, such as compressed ones, needs a row for each document.",
         )
     positions = torch.arange(length, device=query.device)
     return torch.bucketize(positions, query_bounds[1:].to(positions), right=True)[None]

@@ -48,5 +48,5 @@ def _is_causal_to_the_end(mask: Any) -> bool:
     """Stock's window takes the queries for the last keys, which in a static cache they are not."""
     if not isinstance(mask, Mask) or mask.is_dense() or len(mask.parts) > 1:
         return False
-    left, right, q_offset, _, _ = mask.parts[0]
+    left, right, q_offset = mask.parts[0][:3]
     return left is None and right == 0 and bool(q_offset + mask.shape[2] == mask.shape[3])

@@ -17,7 +17,7 @@ from torch import Tensor
 import longattn
 from longattn.hf._attention import Picks, attention_forward
 from longattn.hf._classes import with_helpers
-from longattn.hf._errors import refusal
+from longattn.hf._errors import ONE_A_ROW, refusal
 
 _MASK_BUILDER = "build_attention_mask_from_topk"
 _SELECTORS = "select_indexer_tokens", "select_compression_indices"
@@ -98,7 +98,7 @@ def _check_packing(layer: Any, options: dict[str, Any]) -> None:
     ):
         raise refusal(
             f"cu_seq_lens_q in {type(layer).__name__}, whose indexer picks across documents",
-            "Give each document a row of its own.",
+            ONE_A_ROW,
         )
 
 

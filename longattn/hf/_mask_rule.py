@@ -43,6 +43,8 @@ class Tokens:
         self._batch, self._queries, self._keys, self.device = batch, queries, keys, device
         #: Look-ups that were taken to rise by one from a query to each key that it sees.
         self.rising: list[Tables] = []
+        #: Whether the mask function has looked up nothing about any token.
+        self.by_position = True
 
     def of_queries(self, tables: Tables = ()) -> Tensor:
         return self._looked_up(self._queries, tables)
@@ -277,5 +279,6 @@ class _LookUps(TorchFunctionMode):
             if by_batch and len(index) == 1:
                 return _Term(self._tokens, rest=table.to(self._tokens.device, torch.long)[:, None])
             if len(index) == 1 + by_batch and isinstance(last, _Term) and last.is_position():
+                self._tokens.by_position = False
                 return replace(last, tables=(*last.tables, table))
         raise TypeError("The mask function is beyond the symbols.")

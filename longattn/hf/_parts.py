@@ -20,6 +20,8 @@ class Part(NamedTuple):
     ranges: tuple[Tensor, Tensor] | None = None
     #: The segment ids of the queries and of the keys, each (batch or 1, length).
     ids: tuple[Tensor, Tensor] | None = None
+    #: The ranges follow from positions alone, as chunks do, and so start anew in each document.
+    restarts: bool = False
 
     def hides_nothing(self) -> bool:
         return all(x is None for x in (self.left, self.right, self.ranges, self.ids))
@@ -49,7 +51,16 @@ class Part(NamedTuple):
         ranges, ids = self.ranges, self.ids
         ranges = None if ranges is None else (ranges[0][:, first:], ranges[1][:, first:])
         ids = None if ids is None else (ids[0][:, first:], ids[1])
-        return Part(self.left, self.right, self.q_offset + first, ranges, ids)
+        return self._replace(q_offset=self.q_offset + first, ranges=ranges, ids=ids)
+
+    def restarting(self, documents: Tensor) -> "Part":
+        """Count positions from the first token of each document. `documents` is (1, length)."""
+        if self.ranges is None or not self.restarts:
+            return self
+        first = torch.searchsorted(documents[0], documents[0])
+        own = torch.arange(first.shape[0], device=first.device) - first
+        start, stop = (x.to(first.device)[:, own] + first[:, None] for x in self.ranges)
+        return self._replace(ranges=(start, stop))
 
 
 def parts_of(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Part, ...] | None:
@@ -76,7 +87,7 @@ def parts_of(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Part
         left, right = (x if x < FAR // 2 else None for x in (-first, last))
         main = Part(left, right, q_offset, ids=ids)
     else:
-        main = Part(ranges=_ranges(plain, tokens, q_offset), ids=ids)
+        main = Part(ranges=_ranges(plain, tokens, q_offset), ids=ids, restarts=tokens.by_position)
     if not others:
         return (main,)
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from torch.nn import Module
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from longattn.hf._classes import change_class, check_own_forward, derived, subclass_error
+from longattn.hf._errors import warn_of_documents
 
 Model = TypeVar("Model", bound=Module)
 
@@ -60,7 +61,14 @@ def patch(model: Model) -> Model:
         # These build their masks from the name, and their own code reads them.
         if not any(_folder(module) in _LONGFORMERS for module in part.modules()):
             _name_configs(part, layers)
+    for part in filter(_has_own_attention, model.modules()):
+        if warn_of_documents not in part._forward_pre_hooks.values():
+            part.register_forward_pre_hook(warn_of_documents, with_kwargs=True)
     return model
+
+
+def _has_own_attention(module: Module) -> bool:
+    return isinstance(module, PreTrainedModel) and _folder(module) in (*_FAMILIES, *_LONGFORMERS)
 
 
 def _stock_class(module: Module) -> type | None:

@@ -116,5 +116,8 @@ def test_a_model_prepares_its_masks_once_and_no_layer_waits(family, device, no_w
         layer.forward = no_waiting()(layer.forward)
     model, batch = model.to(device), oracle.moved(batch, device)
     with mock.patch.object(_masks, "prepare", wraps=_masks.prepare) as prepare:
-        model(**batch)[0].sum().backward()
-    assert len(layers) > 1 and prepare.call_count == 1
+        (out := model(**batch)[0]).sum().backward()
+        assert len(layers) > 1 and prepare.call_count == 1
+        with torch.inference_mode():
+            torch.testing.assert_close(model(**{k: x.clone() for k, x in batch.items()})[0], out)
+        assert prepare.call_count == 2

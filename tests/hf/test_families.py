@@ -233,6 +233,23 @@ def test_an_indexer_that_ignores_documents_is_refused_them():
         ours(models.tokens(1, 9), cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
 
 
+def test_llama4_counts_chunks_from_the_start_of_each_document():
+    ours, stock = models.tiny_patched_and_stock("llama4")
+    ids, bounds = models.tokens(1, 40), torch.tensor([0, 13, 40])
+    positions = torch.cat([torch.arange(n) for n in bounds.diff()])[None]
+    packed = ours(ids, position_ids=positions, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    assert_same(packed.logits[:, 13:], stock(ids[:, 13:]).logits, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["big_bird", "gpt_neo", "longformer"])
+def test_a_model_that_ignores_documents_says_so(name):
+    ours, stock = models.tiny_patched_and_stock(name)
+    bounds = torch.tensor([0, 13, 40])
+    packed = {"input_ids": models.tokens(1, 40), "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+    with pytest.warns(UserWarning, match="ignores cu_seq_lens_q"):
+        assert_same(pickle.loads(pickle.dumps(ours))(**packed)[0], stock(**packed)[0], 1e-4)
+
+
 def test_gemma4_computes_only_the_last_token_in_layers_that_share_keys():
     ours, stock = models.tiny_patched_and_stock("gemma4")
     inputs = padded_batch([37, 22], "left") | {"logits_to_keep": 3}

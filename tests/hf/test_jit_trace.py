@@ -79,14 +79,3 @@ def test_the_bounds_of_documents_are_read_and_checked_again(bounds, key_bounds, 
     example = *states(9, 9), torch.tensor([0, 5, 9]), torch.tensor([0, 5, 9])
     other = *states(9, 9), torch.tensor(bounds), torch.tensor(key_bounds)
     assert outcome(step, example, other) == expected
-
-
-def test_a_mask_that_is_used_again_sees_edited_bounds():
-    def packed(mask):
-        return attend(query, key, mask, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
-
-    (query, key), bounds = states(9, 9), torch.tensor([0, 5, 9])
-    used, new = (build_mask(batch_size=1, q_length=9, kv_length=9) for _ in "ab")
-    packed(used)
-    bounds[1] = 2
-    assert torch.equal(packed(used), packed(new))
