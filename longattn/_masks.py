@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longattn import _checks
 from longattn.ops import _masks
 from longattn.ops._call import positions
 from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._sharding import gathered
 from longattn.patterns._base import checked_state, storable, stored
 
 SegmentIds = Tensor | tuple[Tensor, Tensor]
@@ -97,7 +99,8 @@ def _copy(name: str, mask: Any) -> Any:
         raise ValueError(
             f"{name} must have shape (batch, length), got {tuple(mask.shape)}. Reshape it."
         )
-    return mask.clone()
+    with torch.inference_mode(False):  # Or autograd could not save it.
+        return mask.clone()
 
 
 def split_ids(
@@ -111,7 +114,7 @@ def split_ids(
         return ids
     _checks.ids("segment_ids", ids, query, "(batch, keys)", (batch, keys))
     if offsets is not None:
-        own = positions(offsets, queries, keys)
-        return _masks.of_queries(ids.long(), own, _masks.NO_DOCUMENT), ids
+        own = positions(gathered(offsets), queries, keys)
+        return _masks.of_queries(gathered(ids).long(), own, _masks.NO_DOCUMENT), ids
     _checks.queries_among_keys("segment_ids", q_offset, queries, keys)
     return ids.narrow(1, q_offset, queries), ids

@@ -139,13 +139,18 @@ class Operator:
         axes += (None,) * (len(arguments) - len(axes))
         results = self._vmap(size, axes, *arguments)
         if results is None:
-            pairs = list(zip(arguments, axes, strict=True))
-            samples = [
-                self.overload(*(x if axis is None else x.select(axis, n) for x, axis in pairs))
-                for n in range(size)
-            ]
-            results = tree_map(lambda *each: torch.stack(each), *samples)
+            results = self._one_by_one(size, list(zip(arguments, axes, strict=True)))
         return results, tree_map(lambda _: 0, results)
+
+    def _one_by_one(self, size: int, pairs: list[tuple[Any, int | None]]) -> Any:
+        if not size:  # A sample of zeros gives the shapes, and joins the results to the graph.
+            zeros = (x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs)
+            return tree_map(lambda x: x.expand(0, *x.shape), self.overload(*zeros))
+        samples = [
+            self.overload(*(x if axis is None else x.select(axis, n) for x, axis in pairs))
+            for n in range(size)
+        ]
+        return tree_map(lambda *each: torch.stack(each), *samples)
 
 
 def mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:

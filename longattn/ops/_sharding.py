@@ -42,6 +42,11 @@ def beside(other: Tensor, tensor: Tensor) -> Tensor:
     return tensor if mesh is None else _replicated(tensor, mesh)
 
 
+def gathered(value: Any) -> Any:
+    """Return a DTensor as a plain tensor, which mixes with others. The rest stay as they are."""
+    return value.full_tensor() if hasattr(value, "full_tensor") else value
+
+
 def agreed(drawn: Any) -> Tensor:
     """Return the greatest of the values that the ranks hold for a DTensor, as a plain tensor."""
     from torch.distributed.tensor import DTensor, Partial

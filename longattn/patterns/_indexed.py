@@ -2,6 +2,7 @@
 
 import pickle
 from abc import abstractmethod
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -41,9 +42,7 @@ class IndexedPattern(Pattern):
     ) -> None:
         """Derive the index from checked pairs, as `_adjacency.adjacency` takes them."""
         _entries.check(max(len(rows), layers * row_count, layers * column_count))
-        # Autograd refuses to save tensors that were made in inference mode.
-        with torch.inference_mode(False):
-            self._index = _adjacency.adjacency(rows, columns, row_count, column_count, layers)
+        self._index = _lasting(_adjacency.adjacency, rows, columns, row_count, column_count, layers)
         self._copies, self._plans = {}, {}
 
     def _index_on(self, device: torch.device) -> Adjacency:
@@ -53,9 +52,8 @@ class IndexedPattern(Pattern):
         if name in self._copies:
             return self._copies[name]
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return Adjacency(*(part.to(device) for part in self._index))
-        with torch.inference_mode(False):
-            copy = Adjacency(*(part.to(device) for part in self._index))
+            return _moved(self._index, device)
+        copy = _lasting(_moved, self._index, device)
         if type(copy.pointers) is Tensor:  # A tracer's stand-ins must not outlive the trace.
             self._copies[name] = copy
         return copy
@@ -87,3 +85,16 @@ class IndexedPattern(Pattern):
 
     def __deepcopy__(self: _Self, memo: dict[int, Any]) -> _Self:
         return self  # Immutable, so cloned layers share one index.
+
+
+def _moved(index: Adjacency, device: torch.device) -> Adjacency:
+    return Adjacency(*(part.to(device) for part in index))
+
+
+def _lasting(make: Callable[..., Adjacency], *arguments: Any) -> Adjacency:
+    """Make an index that serves later calls, in whatever mode they and this one run.
+
+    Autograd cannot save a tensor of inference mode, and a wrapper of `torch.func` has no memory.
+    """
+    with torch.inference_mode(False):
+        return Adjacency(*map(torch.func.debug_unwrap, make(*arguments)))

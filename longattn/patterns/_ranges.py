@@ -10,6 +10,7 @@ from longattn._spec.limits import MAX_LENGTH
 from longattn.ops._backends.interface import Traversal
 from longattn.ops._call import positions
 from longattn.ops._dispatch import DISPATCHED, way_down
+from longattn.ops._sharding import gathered
 from longattn.patterns import _indices, _tables
 from longattn.patterns._base import Pattern, checked_state, storable, stored
 
@@ -72,6 +73,9 @@ class Ranges(Pattern):
         device: _Device = None,
     ) -> "Ranges":
         """Causal attention in which all see the first `prefix` keys: one number, or (batch,)."""
+        prefix = gathered(prefix)
+        if isinstance(prefix, Tensor) and not prefix.dim() and way_down(prefix) == DISPATCHED:
+            prefix = prefix[None]  # It has no value to read.
         if isinstance(prefix, Tensor) and prefix.dim():
             _check_axes("prefix", prefix, "(batch,)", 1)
             own = _positions(queries, keys, q_offset, prefix.device)
@@ -119,7 +123,8 @@ class Ranges(Pattern):
         likewise by `cu_seqlens_k`, which is the same by default. Its last query has the position
         of its last key. Queries outside all sequences see nothing.
         """
-        by_key = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        cu_seqlens = gathered(cu_seqlens)
+        by_key = cu_seqlens if cu_seqlens_k is None else gathered(cu_seqlens_k)
         for name, bounds in ("cu_seqlens", cu_seqlens), ("cu_seqlens_k", by_key):
             _check_axes(name, bounds, "(sequences + 1,)", 1)
             if (
@@ -187,6 +192,7 @@ def _positions(queries: int, keys: int, q_offset: int | Tensor | None, device: _
         _indices.whole("queries", queries, 0, None),
         _indices.whole("keys", keys, 0, None),
     )
+    q_offset = gathered(q_offset)
     if isinstance(q_offset, Tensor) and q_offset.dim():
         _checks.offsets(q_offset, q_offset.new_empty((q_offset.shape[0], 0, queries, 0)))
         return positions(q_offset, queries, keys)[:, None, :, None]

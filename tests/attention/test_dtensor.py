@@ -18,7 +18,7 @@ from torch.distributed.tensor import (
 from torch.utils.checkpoint import checkpoint
 
 import longattn
-from longattn import Alibi, BlockSparse, Window
+from longattn import Alibi, BlockSparse, Ranges, Window
 
 RANKS = 4
 WHOLE, BY_BATCH, BY_HEAD, BY_TOKEN = Replicate(), Shard(0), Shard(1), Shard(2)
@@ -72,6 +72,24 @@ def check_dropout(mesh, of_inputs, of_grads, attend=dropping, batch=3):
     torch.testing.assert_close([x.full_tensor() for x in got], list(expected))
 
 
+def check_positions(mesh):
+    """Integers from which tables are made may be DTensors, beside plain ones."""
+    inputs, offsets = oracle.inputs(12, batch=2), torch.tensor([0, 2])
+    ids = torch.arange(24).view(2, 12) // 5
+    for options in (
+        lambda share: {"pattern": Window(3, 3), "segment_ids": ids, "q_offset": share(offsets)},
+        lambda share: {"pattern": Window(3, 3), "segment_ids": share(ids), "q_offset": offsets},
+        lambda share: {"pattern": Ranges.prefix_lm(share(offsets), 12, 12)},
+        lambda share: {"pattern": Ranges.first_and_window(2, 3, 12, 12, q_offset=share(offsets))},
+        lambda share: {"pattern": Ranges.packed(share(offsets), 12)},
+    ):
+        got, expected = (
+            longattn.attention(*map(share, inputs), **options(share))
+            for share in (lambda x: distribute_tensor(x, mesh, [BY_BATCH]), lambda x: x)
+        )
+        torch.testing.assert_close(got.full_tensor(), expected)
+
+
 def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
@@ -101,6 +119,7 @@ def run_rank(rank, folder):
         torch.compile(dropping, backend="aot_eager", fullgraph=True),
     ):
         check_dropout(pair, [BY_HEAD], [BY_BATCH], attend)
+    check_positions(pair)
     half, inputs = DeviceMesh("cpu", [0, 1]), oracle.inputs(12, batch=2)
     out, _ = dropping(*(distribute_tensor(x, half, [BY_BATCH]) for x in inputs))
     assert (out.to_local().numel() > 0) == (rank < 2)

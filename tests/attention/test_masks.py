@@ -153,3 +153,14 @@ def test_bad_prepared_masks():
         longattn.attention(*inputs, Window(1, 1), masks=longattn.Masks(real[:, 1:]))
     with pytest.raises(ValueError, match="only 0 and 1"):
         longattn.Masks(real * 2)
+
+
+def test_masks_from_inference_mode_serve_training():
+    query, key, value = oracle.inputs(9)
+    real = torch.arange(9)[None] != 3
+    with torch.inference_mode():
+        masks = longattn.Masks(real)
+    key.requires_grad_()
+    given = {"masks": masks}, {"key_mask": real}
+    outs = [longattn.attention(query, key, value, Window(2, 2), **x) for x in given]
+    assert torch.equal(*(torch.autograd.grad(out.sum(), key)[0] for out in outs))

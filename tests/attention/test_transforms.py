@@ -54,3 +54,18 @@ def test_functionalize_keeps_the_result(device):
     x, sinks = torch.randn(3, 1, 2, 12, 4, device=device), torch.randn(2, device=device)
     loss = loss_of(PATTERNS[0], device, dense=False)
     assert torch.equal(torch.func.functionalize(loss)(x, sinks), loss(x, sinks))
+
+
+def test_no_samples_give_empty_results_and_gradients():
+    samples, sinks = torch.randn(0, 3, 1, 2, 12, 4), torch.randn(2)
+    per_sample = torch.vmap(torch.func.grad(loss_of(PATTERNS[0], "cpu", dense=False)), (0, None))
+    assert per_sample(samples, sinks).shape == samples.shape
+
+
+def test_each_sample_may_have_its_own_prefix():
+    def attend(x, prefix):
+        return longattn.attention(*x, longattn.Ranges.prefix_lm(prefix, 12, 12))
+
+    samples, prefixes = torch.randn(2, 3, 1, 2, 12, 4), torch.tensor([3, 7])
+    expected = torch.stack([attend(x, n) for x, n in zip(samples, prefixes, strict=True)])
+    assert torch.equal(torch.vmap(attend)(samples, prefixes), expected)

@@ -112,6 +112,17 @@ def test_inference_mode_leaves_nothing_that_training_cannot_save(make):
     assert not any(t.is_inference() for d in ("cpu", META) for t in index_on(pattern, d))
 
 
+def test_a_transform_leaves_no_wrapper_in_the_pattern(make):
+    def first_use(x):
+        made.append(make().to(META))
+        return x.sum()
+
+    made = []
+    torch.func.grad(first_use)(torch.ones(1))
+    parts = [part for device in ("cpu", META) for part in index_on(made[0], device)]
+    assert all(torch.func.debug_unwrap(part) is part for part in parts)
+
+
 def test_a_model_that_is_built_on_the_meta_device_gets_a_real_pattern(make):
     with META:
         pattern = make()
