@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from longattn._linear import quick
 from longattn._linear.product import Parts, check_weight, checked_product
-from longattn._linear.weight import LayerWeight, block_places, densified
+from longattn._linear.weight import LayerWeight, block_places, densified, is_canonical
 
 
 def block_sparse_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,7 +50,7 @@ class _Blocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.is_leaf = weight.is_leaf
+        ctx.is_leaf = weight.is_leaf  # Hooks on saved tensors may bring back a detached one.
         return weight.values()
 
     @staticmethod
@@ -61,7 +61,7 @@ class _Blocks(torch.autograd.Function):
         if ctx.is_leaf:
             _, which, repeats = places.unique(return_inverse=True, return_counts=True)
             return densified((grad / repeats[which, None, None], pointers, columns, weight.shape))
-        if not bool((places.diff() > 0).all()):
+        if not is_canonical(places):
             raise ValueError(
                 "torch would hand the weight's gradient to the wrong blocks, as col_indices are "
                 "unsorted or repeat within a row. Sort and merge them, or use BlockSparseLinear."

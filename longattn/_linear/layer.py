@@ -96,8 +96,8 @@ class BlockSparseLinear(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take the checkpoint's count of blocks: a model is rebuilt before it is pruned."""
         stored, own = state_dict.get(prefix + "weight_shape"), [self.out_features, self.in_features]
+        errors = rest[-1]
         if isinstance(stored, Tensor) and not stored.is_meta and stored.tolist() != own:
-            errors = rest[-1]
             errors.append(
                 f"size mismatch for {prefix}weight: the checkpoint's is {tuple(stored.tolist())}, "
                 f"and this layer's is {tuple(own)}. Build the layer with the same features."
@@ -107,6 +107,12 @@ class BlockSparseLinear(nn.Module):
         if isinstance(blocks, Tensor) and isinstance(columns, Tensor):
             shape = (columns.numel(), *self.blocks.shape[1:])
             if blocks.shape == shape != self.blocks.shape:
+                if hasattr(self.blocks, "placements"):
+                    errors.append(
+                        f"size mismatch for {prefix}blocks: the checkpoint has {shape[0]}, and "
+                        f"this layer is sharded with {len(self.blocks)}. Load before you shard."
+                    )
+                    return
                 self._resize(shape)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -1,5 +1,7 @@
 """From a user's arguments to the operator: autocast, and every check that shapes allow."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,8 @@ def checked_product(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}. Use torch.tensor().")
     if x.is_nested and x.layout == torch.strided and x.dim() > 2:
         return _nested(x, bias, weight)
+    if x.layout == torch.jagged and x.dim() > 2:
+        return _jagged(x, bias, weight)
     x, blocks, bias = autocast(x, blocks, bias)
     _check_shapes(x.shape, bias, weight)
     _check_operand("x", x, blocks)
@@ -36,6 +40,13 @@ def _nested(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor:
     samples = x.unbind()
     out = checked_product(torch.cat(samples), bias, weight).split([len(each) for each in samples])
     return torch.nested.as_nested_tensor(list(out))
+
+
+def _jagged(x: Any, bias: Tensor | None, weight: Parts) -> Tensor:
+    """The result shares the input's offsets, without which torch would not add the two."""
+    _check_shapes(x.shape, bias, weight)
+    out = checked_product(x.values(), bias, weight)
+    return torch.nested.nested_tensor_from_jagged(out, x.offsets(), x.lengths(), x._ragged_idx)
 
 
 def check_weight(weight: Tensor) -> None:

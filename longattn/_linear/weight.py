@@ -84,15 +84,20 @@ def block_places(pointers: Tensor, columns: Tensor, block_columns: int) -> Tenso
     return _block_rows(pointers, columns) * block_columns + columns
 
 
+def is_canonical(places: Tensor) -> bool:
+    """Say whether each row is sorted and free of repeats, as torch requires."""
+    return bool((places.diff() > 0).all())
+
+
 def _canonical(
     pointers: Tensor, columns: Tensor, blocks: Tensor, block_columns: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sort each row and add up its repeats, as torch requires. Our kernels need neither."""
+    """Sort each row and add up its repeats. Our kernels need neither."""
     if columns.is_meta:
         return pointers, columns, blocks
     check_indices(pointers, columns, block_columns)
     places = block_places(pointers, columns, block_columns)
-    if bool((places.diff() > 0).all()):
+    if is_canonical(places):
         return pointers, columns, blocks
     places, merged = places.unique(return_inverse=True)
     sums = blocks.new_zeros(len(places), *blocks.shape[1:]).index_add(0, merged, blocks)

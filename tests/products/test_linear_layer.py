@@ -219,3 +219,14 @@ def test_an_assignment_that_would_be_lost_is_refused():
     layer = BlockSparseLinear(sparse_weight((3, 4), (2, 3)))
     with pytest.raises(RuntimeError, match=r"Write to layer\.blocks"):
         layer.weight.data = layer.weight.data * 2
+
+
+def test_a_jagged_batch_trains_as_in_a_dense_layer():
+    dense = nn.Linear(6, 6)
+    samples = [random(5, 6).requires_grad_(), random(2, 6).requires_grad_()]
+    found = []
+    for layer in dense, BlockSparseLinear.from_linear(dense, (2, 3)):
+        x = torch.nested.as_nested_tensor(samples, layout=torch.jagged)
+        out = (x + layer(x)).values()
+        found.append((out, *torch.autograd.grad(out.sin().sum(), [*samples, layer.bias])))
+    torch.testing.assert_close(*found)

@@ -6,6 +6,7 @@ The test runs this file as a child, which spawns the ranks.
 import sys
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.blocks import sparse_weight
@@ -66,6 +67,15 @@ def check_sharing(name, mesh):
             assert got[0].placements == got[1].placements == (Shard(axis),), (name, axis)
 
 
+def check_loading_into_shards(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(BlockSparseLinear(torch.ones(4, 4).to_sparse_bsr(2)), mesh=mesh)
+    with pytest.raises(RuntimeError, match=r"checkpoint has 2, .* with 4\. Load before you shard"):
+        layer.load_state_dict(BlockSparseLinear(torch.eye(4).to_sparse_bsr(2)).state_dict())
+    assert layer(torch.ones(4)).tolist() == [4] * 4
+
+
 def run_rank(rank, folder, modules):
     from torch.distributed.tensor import init_device_mesh
 
@@ -75,6 +85,7 @@ def run_rank(rank, folder, modules):
     mesh = init_device_mesh("cpu", (RANKS,))
     for name in PAIRS:
         check_sharing(name, mesh)
+    check_loading_into_shards(mesh)
     print("All agree.")
     end_rank()
 
