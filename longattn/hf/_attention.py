@@ -7,7 +7,8 @@ import torch
 
 import longattn
 from longattn._spec.limits import MAX_HEAD_SIZE
-from longattn.hf._errors import ONE_A_ROW, refusal
+from longattn.hf._documents import documents_of, restarted, stamp
+from longattn.hf._errors import refusal
 from longattn.hf._mask import Mask
 from longattn.hf._parts import Part, both_ids
 from longattn.ops._dispatch import DISPATCHED, way_down
@@ -200,7 +201,7 @@ def _call(
     split = bounds[0] is not None or bounds[1] is not None
     shares = (split or part.ids is not None) and way_down(query) != DISPATCHED
     sizes = query.shape[::2], key.shape[2]
-    name = (number, query.device, sizes, *map(_stamp, bounds)) if shares else None
+    name = (number, query.device, sizes, *map(stamp, bounds)) if shares else None
     if shares and name in mask.shared:
         call, _, copies = mask.shared[name]
         for now, then in copies:
@@ -210,10 +211,8 @@ def _call(
     if ids is not None:
         ids = _per_sample(ids[0], query), _per_sample(ids[1], query)
     if split:
-        documents = _documents(*bounds, query, key)
-        if part.ranges is not None and part.ids is None and len(mask.parts) > 1:
-            raise refusal("cu_seq_lens_q for a mask that has both chunks and blocks", ONE_A_ROW)
-        part, ids = part.restarting(documents), both_ids(ids, (documents, documents))
+        documents = documents_of(*bounds, query, key)
+        part, ids = restarted(part, mask, documents), both_ids(ids, (documents, documents))
     call = {"pattern": part.pattern(query.device), "q_offset": part.q_offset}
     real = None if mask.key_mask is None else _per_sample(mask.key_mask, query)
     if not shares:
@@ -224,54 +223,7 @@ def _call(
     return call.copy()
 
 
-def _stamp(bounds: torch.Tensor | None) -> Any:
-    """Return what an edit changes. Inference mode counts none, so a GPU compares with a copy."""
-    if bounds is None:
-        return None
-    return tuple(bounds.flatten().tolist()) if bounds.is_cpu else (id(bounds), version(bounds))
-
-
 def _per_sample(rows: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     """Give each sample a row, on the layer's device: a model may be spread over several."""
     rows = rows.to(query.device)
     return rows.expand(query.shape[0], -1) if rows.shape[0] == 1 else rows
-
-
-def _documents(
-    query_bounds: torch.Tensor | None,
-    key_bounds: torch.Tensor | None,
-    query: torch.Tensor,
-    key: torch.Tensor,
-) -> torch.Tensor:
-    """Return (1, length) document numbers from cumulative document lengths."""
-    batch, _, length, _ = query.shape
-    if (
-        query_bounds is None
-        or key_bounds is None
-        or not _split_one_row(query_bounds, key_bounds, query, key)
-    ):
-        raise refusal(
-            f"cu_seq_lens_q={query_bounds} and cu_seq_lens_k={key_bounds} for a batch of {batch} "
-            f"with {length} queries and {key.shape[2]} keys",
-            "They must be equal, and rise from 0 to the length of one packed row with no cache. "
-            "A model that adds keys, such as compressed ones, needs a row for each document.",
-        )
-    positions = torch.arange(length, device=query.device)
-    return torch.bucketize(positions, query_bounds[1:].to(positions), right=True)[None]
-
-
-def _split_one_row(
-    bounds: torch.Tensor, key_bounds: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-) -> bool:
-    if bounds.ndim != 1 or len(bounds) < 2 or key_bounds.shape != bounds.shape:
-        return False
-    batch, _, length, _ = query.shape
-    rises = (bounds[0] == 0) & (bounds[-1] == length) & (bounds.diff() >= 0).all()
-    fits = (batch == 1) & (key.shape[2] == length)
-    holds = rises & (bounds == key_bounds).all() & fits
-    rule = "cu_seq_lens_q and cu_seq_lens_k must be equal, and split one packed row"
-    recheck(holds, rule)
-    if not fits or (bounds.is_cpu and not torch.compiler.is_compiling()):
-        return bool(holds)
-    torch._assert_async(holds, rule)  # To read the answer would wait for the GPU.
-    return True

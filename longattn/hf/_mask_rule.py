@@ -43,8 +43,8 @@ class Tokens:
         self._batch, self._queries, self._keys, self.device = batch, queries, keys, device
         #: Look-ups that were taken to rise by one from a query to each key that it sees.
         self.rising: list[Tables] = []
-        #: Whether the mask function has looked up nothing about any token.
-        self.by_position = True
+        #: Look-ups whose values for the queries went into an extent's first or last key.
+        self.read: list[Tables] = []
 
     def of_queries(self, tables: Tables = ()) -> Tensor:
         return self._looked_up(self._queries, tables)
@@ -166,10 +166,14 @@ class _Term(_Symbol):
             return _Term(self.tokens, rest=other.to(self.tokens.device, torch.long))
         return _Term(self.tokens, rest=other) if isinstance(other, int) else self._beyond()
 
+    def _of_queries(self) -> Tensor:
+        self.tokens.read.append(self.tables)
+        return self.tokens.of_queries(self.tables)
+
     def _without_key(self) -> Number:
         if not self.query:
             return self.rest
-        return self.query * self.tokens.of_queries(self.tables) + self.rest
+        return self.query * self._of_queries() + self.rest
 
     def __neg__(self) -> "_Term":
         return replace(self, key=-self.key, query=-self.query, rest=-self.rest)
@@ -237,7 +241,7 @@ class _Term(_Symbol):
             self.tokens.rising.append(self.tables)
         if self.size == 1 and self.query == -self.key:
             return _Truth(Extent(first=-self.rest) if self.key > 0 else Extent(last=self.rest))
-        rest, origin = self._without_key(), self.shift + self.tokens.of_queries(self.tables)
+        rest, origin = self._without_key(), self.shift + self._of_queries()
         if self.key > 0:
             return _Truth(Extent(first=-rest * self.size - origin))
         return _Truth(Extent(last=(rest + 1) * self.size - 1 - origin))
@@ -279,6 +283,5 @@ class _LookUps(TorchFunctionMode):
             if by_batch and len(index) == 1:
                 return _Term(self._tokens, rest=table.to(self._tokens.device, torch.long)[:, None])
             if len(index) == 1 + by_batch and isinstance(last, _Term) and last.is_position():
-                self._tokens.by_position = False
                 return replace(last, tables=(*last.tables, table))
         raise TypeError("The mask function is beyond the symbols.")

@@ -20,8 +20,8 @@ class Part(NamedTuple):
     ranges: tuple[Tensor, Tensor] | None = None
     #: The segment ids of the queries and of the keys, each (batch or 1, length).
     ids: tuple[Tensor, Tensor] | None = None
-    #: The ranges follow from positions alone, as chunks do, and so start anew in each document.
-    restarts: bool = False
+    #: The queries' positions, if the ranges depend on where those start, as chunks do.
+    positions: Tensor | None = None
 
     def hides_nothing(self) -> bool:
         return all(x is None for x in (self.left, self.right, self.ranges, self.ids))
@@ -53,15 +53,6 @@ class Part(NamedTuple):
         ids = None if ids is None else (ids[0][:, first:], ids[1])
         return self._replace(q_offset=self.q_offset + first, ranges=ranges, ids=ids)
 
-    def restarting(self, documents: Tensor) -> "Part":
-        """Count positions from the first token of each document. `documents` is (1, length)."""
-        if self.ranges is None or not self.restarts:
-            return self
-        first = torch.searchsorted(documents[0], documents[0])
-        own = torch.arange(first.shape[0], device=first.device) - first
-        start, stop = (x.to(first.device)[:, own] + first[:, None] for x in self.ranges)
-        return self._replace(ranges=(start, stop))
-
 
 def parts_of(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Part, ...] | None:
     """Return None if the extents do not fit. `q_offset` counts from the first key.
@@ -87,7 +78,8 @@ def parts_of(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Part
         left, right = (x if x < FAR // 2 else None for x in (-first, last))
         main = Part(left, right, q_offset, ids=ids)
     else:
-        main = Part(ranges=_ranges(plain, tokens, q_offset), ids=ids, restarts=tokens.by_position)
+        positions = _positions(plain, tokens, has_blocks=len(others) > 0)
+        main = Part(ranges=_ranges(plain, tokens, q_offset), ids=ids, positions=positions)
     if not others:
         return (main,)
 
@@ -129,6 +121,16 @@ def _ranges(extents: list[Extent], tokens: Tokens, q_offset: Any) -> tuple[Tenso
     stop = _joined([(own + extent.last + 1)[..., None] for extent in extents])
     start, stop = torch.broadcast_tensors(start, stop)
     return start, stop
+
+
+def _positions(extents: list[Extent], tokens: Tokens, has_blocks: bool) -> Tensor | None:
+    """Return None for windows, which are alike everywhere, and for ranges that a table gives."""
+    tables = tokens.rising[0] if tokens.rising else ()
+    # Blocks read a table of their own.
+    by_position = has_blocks or all(is_among(x, [tables]) for x in tokens.read)
+    if not by_position or all(extent.is_fixed() for extent in extents):
+        return None
+    return tokens.of_queries(tables)
 
 
 def _ids(same: Any, tokens: Tokens) -> tuple[Tensor, Tensor] | None:

@@ -61,14 +61,18 @@ def patch(model: Model) -> Model:
         # These build their masks from the name, and their own code reads them.
         if not any(_folder(module) in _LONGFORMERS for module in part.modules()):
             _name_configs(part, layers)
-    for part in filter(_has_own_attention, model.modules()):
+    for part in filter(_has_only_own_attention, model.modules()):
         if warn_of_documents not in part._forward_pre_hooks.values():
             part.register_forward_pre_hook(warn_of_documents, with_kwargs=True)
     return model
 
 
-def _has_own_attention(module: Module) -> bool:
-    return isinstance(module, PreTrainedModel) and _folder(module) in (*_FAMILIES, *_LONGFORMERS)
+def _has_only_own_attention(module: Module) -> bool:
+    return (
+        isinstance(module, PreTrainedModel)
+        and _folder(module) in (*_FAMILIES, *_LONGFORMERS)
+        and not any(map(_uses_the_interface, map(type, module.modules())))
+    )
 
 
 def _stock_class(module: Module) -> type | None:

@@ -238,7 +238,10 @@ def test_llama4_counts_chunks_from_the_start_of_each_document():
     ids, bounds = models.tokens(1, 40), torch.tensor([0, 13, 40])
     positions = torch.cat([torch.arange(n) for n in bounds.diff()])[None]
     packed = ours(ids, position_ids=positions, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
-    assert_same(packed.logits[:, 13:], stock(ids[:, 13:]).logits, 1e-4)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    traced = compiled(ids, use_cache=False, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    for found in packed, traced:
+        assert_same(found.logits[:, 13:], stock(ids[:, 13:]).logits, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["big_bird", "gpt_neo", "longformer"])
@@ -248,6 +251,15 @@ def test_a_model_that_ignores_documents_says_so(name):
     packed = {"input_ids": models.tokens(1, 40), "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
     with pytest.warns(UserWarning, match="ignores cu_seq_lens_q"):
         assert_same(pickle.loads(pickle.dumps(ours))(**packed)[0], stock(**packed)[0], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["bigbird_pegasus", "pegasus_x"])
+def test_only_the_half_that_ignores_documents_says_so(name, recwarn):
+    ours, _ = models.tiny_patched_and_stock(name)
+    ids, bounds = models.tokens(1, 40), torch.tensor([0, 13, 40])
+    ours(ids, decoder_input_ids=ids, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    warned = [str(x.message).split()[0] for x in recwarn if "ignores cu_seq" in str(x.message)]
+    assert warned == [type(ours.get_encoder()).__name__]
 
 
 def test_gemma4_computes_only_the_last_token_in_layers_that_share_keys():

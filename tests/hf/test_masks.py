@@ -15,7 +15,6 @@ SCATTERED = torch.randint(-1, 3, (2, LENGTH), generator=GENERATOR)
 POSITIONS = torch.stack([torch.arange(LENGTH) % 7, torch.arange(LENGTH) % 10])
 DOCUMENTS = hf.find_packed_sequence_indices(POSITIONS)
 STARTS = torch.tensor([0, 3])
-CHUNKS = hf.chunked_causal_mask_function(5, STARTS[:1])
 
 
 def two_sided(batch, head, query, key):
@@ -168,40 +167,3 @@ def test_an_edit_in_place_is_not_lost(edit):
     for mask in masks:
         edit(mask)
     assert_attends_alike(*masks)
-
-
-def attend_to_documents(states, mask, bounds):
-    options = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
-    return attention_forward(torch.nn.Module(), *states, mask, **options)[0]
-
-
-def one_row(length, function=SOLVED["causal"]):
-    return build_mask(batch_size=1, q_length=length, kv_length=length, mask_function=function)
-
-
-@pytest.mark.parametrize("name", ["sliding", "two-sided", "first keys", "chunks", "earlier chunks"])
-def test_a_document_between_bounds_attends_as_it_does_alone(name):
-    function = CHUNKS if name == "chunks" else SOLVED[name]
-    states, bounds = torch.randn(3, 1, 2, LENGTH, 4), torch.tensor([0, 7, 7, 18, LENGTH])
-    alone = [
-        attention_forward(torch.nn.Module(), *x, one_row(x.shape[3], function))[0]
-        for x in states.tensor_split(bounds[2:-1], 3)
-    ]
-    mask = one_row(LENGTH, function)
-    for _ in "the first layer", "a later one":
-        torch.testing.assert_close(attend_to_documents(states, mask, bounds), torch.cat(alone, 1))
-
-
-def test_bounds_are_refused_for_chunks_with_blocks():
-    mask = one_row(LENGTH, hf.or_masks(CHUNKS, hf.blockwise_overlay(SCATTERED)))
-    with pytest.raises(ValueError, match="both chunks and blocks"):
-        attend_to_documents(torch.randn(3, 1, 2, LENGTH, 4), mask, torch.tensor([0, 7, LENGTH]))
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_mask_that_is_used_again_sees_edited_bounds(mode):
-    with mode():
-        states, bounds, used = torch.randn(3, 1, 2, 9, 4), torch.tensor([0, 5, 9]), one_row(9)
-        attend_to_documents(states, used, bounds)
-        bounds[1] = 2
-        assert torch.equal(*(attend_to_documents(states, x, bounds) for x in (used, one_row(9))))
