@@ -45,8 +45,15 @@ def _nested(x: Tensor, bias: Tensor | None, weight: Parts) -> Tensor:
 def _jagged(x: Any, bias: Tensor | None, weight: Parts) -> Tensor:
     """The result shares the input's offsets, without which torch would not add the two."""
     _check_shapes(x.shape, bias, weight)
-    out = checked_product(x.values(), bias, weight)
-    return torch.nested.nested_tensor_from_jagged(out, x.offsets(), x.lengths(), x._ragged_idx)
+    if x.lengths() is not None:  # What the holes hold would reach the weight's gradient.
+        raise ValueError("x is a jagged tensor with holes. Call x.contiguous() first.")
+    return torch.nested.nested_tensor_from_jagged(
+        checked_product(x.values(), bias, weight),
+        x.offsets(),
+        jagged_dim=x._ragged_idx,
+        min_seqlen=x._maybe_min_seqlen,
+        max_seqlen=x._maybe_max_seqlen,
+    )
 
 
 def check_weight(weight: Tensor) -> None:

@@ -227,6 +227,15 @@ def test_a_jagged_batch_trains_as_in_a_dense_layer():
     found = []
     for layer in dense, BlockSparseLinear.from_linear(dense, (2, 3)):
         x = torch.nested.as_nested_tensor(samples, layout=torch.jagged)
-        out = (x + layer(x)).values()
+        out = (layer(x) + x).to_padded_tensor(0.0)
         found.append((out, *torch.autograd.grad(out.sin().sum(), [*samples, layer.bias])))
     torch.testing.assert_close(*found)
+
+
+def test_a_jagged_batch_with_holes_is_refused():
+    starts, lengths = torch.tensor([0, 1]), torch.tensor([2, 3])
+    x = torch.nested.narrow(random(2, 4, 6), 1, starts, lengths, layout=torch.jagged)
+    layer = BlockSparseLinear.from_linear(nn.Linear(6, 6), (2, 3))
+    with pytest.raises(ValueError, match=r"holes\. Call x\.contiguous"):
+        layer(x)
+    torch.testing.assert_close(layer(x.contiguous())[1], layer(x[1]))
