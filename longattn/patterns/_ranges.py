@@ -74,8 +74,6 @@ class Ranges(Pattern):
     ) -> "Ranges":
         """Causal attention in which all see the first `prefix` keys: one number, or (batch,)."""
         prefix = gathered(prefix)
-        if isinstance(prefix, Tensor) and not prefix.dim() and way_down(prefix) == DISPATCHED:
-            prefix = prefix[None]  # It has no value to read.
         if isinstance(prefix, Tensor) and prefix.dim():
             _check_axes("prefix", prefix, "(batch,)", 1)
             own = _positions(queries, keys, q_offset, prefix.device)
@@ -85,6 +83,10 @@ class Ranges(Pattern):
                     f"{own.shape[0]}."
                 )
             stop = torch.maximum(own + 1, prefix.long()[:, None, None, None])
+        elif isinstance(prefix, Tensor) and way_down(prefix) == DISPATCHED:  # It may have no value.
+            _check_axes("prefix", prefix[None], "(batch,)", 1)
+            own = _positions(queries, keys, q_offset, device)
+            stop = torch.maximum(own + 1, prefix.to(own))
         else:
             stop = (_positions(queries, keys, q_offset, device) + 1).clamp(
                 min=_bound("prefix", prefix)

@@ -62,6 +62,15 @@ def test_no_samples_give_empty_results_and_gradients():
     assert per_sample(samples, sinks).shape == samples.shape
 
 
+def test_one_prefix_as_a_tensor_is_one_number_under_a_mode_too():
+    with torch.overrides.BaseTorchFunctionMode():
+        here, there = (
+            longattn.Ranges.prefix_lm(torch.tensor(3), 8, 8, device=x) for x in ("cpu", "meta")
+        )
+    assert torch.equal(here.to_dense(8, 8), longattn.Ranges.prefix_lm(3, 8, 8).to_dense(8, 8))
+    assert there._stop.is_meta
+
+
 def test_each_sample_may_have_its_own_prefix():
     def attend(x, prefix):
         return longattn.attention(*x, longattn.Ranges.prefix_lm(prefix, 12, 12))
