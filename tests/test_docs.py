@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from support.children import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +34,8 @@ def has_code(path):
 
 @pytest.mark.parametrize("path", [*filter(has_code, PAGES)], ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(path, tmp_path):
+    if path.name == "from-flash-attn.md" and torch.__version__ < "2.11":
+        pytest.skip("its last example needs torch 2.11")
     child = run_page(path.read_text(encoding="utf-8"), tmp_path)
     assert child.returncode == 0, f"{path.name}, whose line numbers these are:\n{child.stderr}"
 

@@ -120,9 +120,10 @@ def run_rank(rank, folder):
     ):
         check_dropout(pair, [BY_HEAD], [BY_BATCH], attend)
     check_positions(pair)
-    half, inputs = DeviceMesh("cpu", [0, 1]), oracle.inputs(12, batch=2)
-    out, _ = dropping(*(distribute_tensor(x, half, [BY_BATCH]) for x in inputs))
-    assert (out.to_local().numel() > 0) == (rank < 2)
+    if torch.__version__ >= "2.11":  # Before, even bmm fails on a rank outside the mesh.
+        half, inputs = DeviceMesh("cpu", [0, 1]), oracle.inputs(12, batch=2)
+        out, _ = dropping(*(distribute_tensor(x, half, [BY_BATCH]) for x in inputs))
+        assert (out.to_local().numel() > 0) == (rank < 2)
     print("All agree.")
     end_rank()
 

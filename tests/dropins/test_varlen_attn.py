@@ -18,6 +18,8 @@ from torch.nn.attention import varlen
 
 from longattn.compat import flash_attn as fa
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.12", reason="it has these options from 2.12")
+
 
 @pytest.fixture
 def activated():
