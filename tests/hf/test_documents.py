@@ -11,8 +11,12 @@ LENGTH = 24
 BOUNDS = torch.tensor([0, 7, 7, 18, LENGTH])
 CHUNKS = hf.chunked_causal_mask_function(5, torch.tensor([0]))
 BLOCKS = hf.blockwise_overlay(torch.tensor([[-1] * 9 + [0] * 4 + [-1] * 11]))
+APART = hf.packed_sequence_mask_function(
+    torch.bucketize(torch.arange(LENGTH), BOUNDS, right=True)[None]
+)
 BY_POSITION = {
     "sliding": hf.sliding_window_causal_mask_function(4),
+    "two-sided": lambda b, h, q, k: ((k <= q) & (q - k < 4)) | ((k > q) & (k - q < 3)),
     "two windows": lambda b, h, q, k: (k <= q) & ((q - k < 2) | (q - k > 4)),
     "first keys": lambda b, h, q, k: (k <= q) & ((k < 2) | (q - k < 3)),
     "chunks": CHUNKS,
@@ -62,19 +66,17 @@ def test_position_ids_may_restart_at_other_places(states, function, lengths):
 
 
 def test_chunks_restart_beside_ids_that_do_not_move_them(states):
-    ids = torch.bucketize(torch.arange(LENGTH), BOUNDS, right=True)[None]
-    mask = one_row(LENGTH, hf.and_masks(CHUNKS, hf.packed_sequence_mask_function(ids)))
+    mask = one_row(LENGTH, hf.and_masks(CHUNKS, APART))
     torch.testing.assert_close(attend(states, mask, BOUNDS), one_by_one(states, CHUNKS))
 
 
 def test_ranges_from_a_table_stay_where_they_are(states):
     last = (torch.arange(LENGTH) | 3)[None]
-    ids = torch.bucketize(torch.arange(LENGTH), BOUNDS, right=True)[None]
 
     def function(b, h, q, k):
         return k <= last[b, q]
 
-    apart = one_row(LENGTH, hf.and_masks(function, hf.packed_sequence_mask_function(ids)))
+    apart = one_row(LENGTH, hf.and_masks(function, APART))
     found = attend(states, one_row(LENGTH, function), BOUNDS)
     torch.testing.assert_close(found, attend(states, apart))
 
